@@ -1,0 +1,1 @@
+"""m2gi: connectomes, learnt atlases, brain templates and augmented networks from BIDS data."""
