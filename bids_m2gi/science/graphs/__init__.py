@@ -1,0 +1,1 @@
+"""Graphs from connectivity matrices, their metrics and their null graphs."""
