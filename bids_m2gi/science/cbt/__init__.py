@@ -1,0 +1,1 @@
+"""Connectional brain templates (CBTs): two models, their shared trainer, and their evaluation."""

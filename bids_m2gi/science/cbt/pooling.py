@@ -1,0 +1,200 @@
+"""The default model: each view is pooled as a graph, Z = Uᵀ X U, into one CBT layer for each modality."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bids_m2gi.cohort import Cohort
+from bids_m2gi.science.cbt import cores
+from bids_m2gi.science.cbt.locality import local_rotation, order_by_pattern, order_by_regions
+from bids_m2gi.science.cbt.model import CbtModel, Pass, Schedule
+from bids_m2gi.science.cbt.views import Batch, Networks, View
+
+
+def _rms(matrices: Tensor) -> Tensor:
+    return matrices.square().mean().add(1e-30).sqrt()
+
+
+class Frame(NamedTuple):
+    """What a layer's weights imply: its entries are `offset + gain · K`, for a subject's core K."""
+
+    poolings: list[Tensor]
+    gain: Tensor
+    offset: Tensor
+
+
+class PooledLayer(nn.Module):
+    """The layer of a modality with more regions than the CBT has nodes, or with several views."""
+
+    def __init__(self, views: Sequence[View], size: int) -> None:
+        super().__init__()
+        self.views, self.size = list(views), size
+        self.weights = nn.ParameterList(torch.zeros(view.size, size) for view in views)
+        self.values_kept = size * (size + 1) // 2
+
+    def importance(self) -> list[Tensor]:
+        """What each view is multiplied by, so that its share of the variance is proportional to its regions."""
+        return [1 / (view.spread * view.size**0.5) for view in self.views]
+
+    def _pooled(self, poolings: list[Tensor], networks: Sequence[Tensor]) -> Tensor:
+        terms = zip(self.importance(), poolings, networks, strict=True)
+        return torch.stack([weight * cores.pool(pooling, values) for weight, pooling, values in terms]).sum(0)
+
+    def frame(self) -> Frame:
+        """Dividing by the nodes' total weights makes an entry a mean of edges; the mean layer has an RMS of 1."""
+        poolings = cores.orthonormal(list(self.weights))
+        totals = torch.cat(poolings).abs().sum(0)
+        means = self._pooled(poolings, [view.mean[None] for view in self.views])
+        gain = 1 / torch.outer(totals, totals)
+        offset = gain * cores.solve(cores.normal_operator(poolings), means)[0]
+        return Frame(poolings, gain / _rms(offset), offset / _rms(offset))
+
+    def embed(self, frame: Frame, batch: Batch) -> list[Tensor]:
+        embeddings = []
+        for view, pooling, part in zip(self.views, frame.poolings, batch, strict=True):
+            mean = frame.gain * cores.pool(pooling, view.mean[None])
+            embeddings.append((mean + frame.gain * cores.pool(pooling, part.values)) / _rms(mean))
+        return embeddings
+
+    def integrate(self, frame: Frame, batch: Batch) -> Tensor:
+        target = self._pooled(frame.poolings, [part.values for part in batch])
+        return frame.offset + frame.gain * cores.solve(cores.normal_operator(frame.poolings, batch), target)
+
+    def expand(self, frame: Frame, layer: Tensor) -> list[Tensor]:
+        core = (layer - frame.offset) / frame.gain
+        terms = zip(self.importance(), frame.poolings, strict=True)
+        return [(core @ pooling.T).mT @ (pooling.T / weight) for weight, pooling in terms]
+
+    def fit(self, subjects: Networks, members: list[int]) -> None:
+        """The closed-form poolings, turned to be local."""
+
+        def batches() -> Iterator[Batch]:
+            return ([batch[number] for number in members] for batch in subjects)
+
+        poolings = cores.eigen_start(batches(), self.size)
+        for _ in range(cores.ALTERNATIONS):
+            poolings = cores.alternate(poolings, batches(), self.importance())
+        rotation = local_rotation(torch.cat(poolings))
+        for weights, pooling in zip(self.weights, poolings, strict=True):
+            weights.copy_(pooling @ rotation)
+
+    def reorder(self, order: np.ndarray) -> None:
+        for weights in self.weights:
+            weights.copy_(weights[:, torch.as_tensor(order, device=weights.device)])
+
+
+class WholeLayer(nn.Module):
+    """The self-mapper: a modality's only view fits in the CBT as it is, so it is scaled and nothing is lost."""
+
+    def __init__(self, view: View, size: int) -> None:
+        super().__init__()
+        self.views, self.size = [view], size
+        self.values_kept = view.size * (view.size - 1) // 2
+
+    def _padded(self, matrices: Tensor) -> Tensor:
+        extra = self.size - self.views[0].size
+        return nn.functional.pad(matrices, (0, extra, 0, extra))
+
+    def frame(self) -> Frame:
+        mean = self._padded(self.views[0].mean)
+        return Frame([torch.eye(self.views[0].size, self.size, device=mean.device)], 1 / _rms(mean), mean / _rms(mean))
+
+    def embed(self, frame: Frame, batch: Batch) -> list[Tensor]:
+        return [self.integrate(frame, batch)]
+
+    def integrate(self, frame: Frame, batch: Batch) -> Tensor:
+        return frame.offset + frame.gain * self._padded(batch[0].values)
+
+    def expand(self, frame: Frame, layer: Tensor) -> list[Tensor]:
+        return [((layer - frame.offset) / frame.gain)[:, : self.views[0].size, : self.views[0].size]]
+
+
+class PoolingModel(CbtModel):
+    """One layer for each modality, in alphabetical order."""
+
+    name = "pooling"
+    schedule = Schedule(learning_rate=3e-4, epochs=20, patience=3)
+
+    def __init__(self, views: Sequence[View]) -> None:
+        super().__init__(views)
+        self.layers = sorted({view.modality for view in views})
+        self.members = [[i for i, view in enumerate(views) if view.modality == layer] for layer in self.layers]
+        self.layer_modules = nn.ModuleList(
+            WholeLayer(views[members[0]], self.size)
+            if len(members) == 1 and views[members[0]].size <= self.size
+            else PooledLayer([views[i] for i in members], self.size)
+            for members in self.members
+        )
+
+    @property
+    def parts(self) -> list[PooledLayer | WholeLayer]:
+        return cast("list[PooledLayer | WholeLayer]", list(self.layer_modules))
+
+    @property
+    def values_kept(self) -> int:
+        return sum(part.values_kept for part in self.parts)
+
+    @property
+    def nodes(self) -> list[str]:
+        """Region names where every layer is a network of the same regions; else numbers."""
+        names = [[view.regions[i] for i in view.kept] for view in self.views]
+        whole = all(isinstance(part, WholeLayer) for part in self.parts)
+        return names[0] if whole and all(other == names[0] for other in names) else super().nodes
+
+    def layer_of(self, view: View) -> int:
+        return self.layers.index(view.modality)
+
+    def unit(self, view: View) -> Tensor:
+        return view.spread
+
+    @torch.no_grad()
+    def start(self, subjects: Networks, seed: int) -> None:
+        """Fit each layer in closed form, then pair its nodes with those of the smallest view's layer."""
+        anchor = next(view for view in self.views if view.name == self.anchor_name)
+        first = self.parts[self.layer_of(anchor)]
+        for part, members in zip(self.parts, self.members, strict=True):
+            if isinstance(part, PooledLayer):
+                part.fit(subjects, members)
+        if isinstance(first, PooledLayer):
+            first.reorder(order_by_regions(first.weights[first.views.index(anchor)]))
+        for part in self.parts:
+            if isinstance(part, PooledLayer) and part is not first:
+                part.reorder(order_by_pattern(part.frame().offset, first.frame().offset))
+
+    def finish(self, cohort: Cohort, rows: np.ndarray) -> None:
+        for view in self.views:
+            view.measure(cohort.views[view.name], rows)
+
+    def _frames(self) -> list[Frame]:
+        return [part.frame() for part in self.parts]
+
+    def _in_view_order(self, by_layer: Sequence[list[Tensor]]) -> list[Tensor]:
+        found = {
+            i: x for members, xs in zip(self.members, by_layer, strict=True) for i, x in zip(members, xs, strict=True)
+        }
+        return [found[number] for number in sorted(found)]
+
+    def embed(self, batch: Batch) -> list[Tensor]:
+        layers = zip(self.parts, self._frames(), self.members, strict=True)
+        return self._in_view_order([part.embed(frame, [batch[i] for i in own]) for part, frame, own in layers])
+
+    def integrate(self, batch: Batch, frames: list[Frame] | None = None) -> Tensor:
+        layers = zip(self.parts, frames or self._frames(), self.members, strict=True)
+        return torch.stack([part.integrate(frame, [batch[i] for i in own]) for part, frame, own in layers], dim=1)
+
+    def expand(self, cbts: Tensor, frames: list[Frame] | None = None) -> list[Tensor]:
+        layers = zip(self.parts, frames or self._frames(), cbts.unbind(1), strict=True)
+        return self._in_view_order([part.expand(frame, layer) for part, frame, layer in layers])
+
+    def forward(self, batch: Batch, autoencoders: bool = False) -> Pass:
+        frames = self._frames()
+        cbts = self.integrate(batch, frames)
+        return Pass(cbts, list(enumerate(self.expand(cbts, frames))))
+
+    def makeup(self) -> list[Tensor]:
+        return self._in_view_order([frame.poolings for frame in self._frames()])
