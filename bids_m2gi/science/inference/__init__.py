@@ -1,0 +1,1 @@
+"""Group statistics: linear models, permutation tests, edge-wise tests and motion checks."""

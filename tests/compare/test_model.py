@@ -1,0 +1,123 @@
+"""The linear model against statsmodels and SciPy."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from scipy import stats
+
+from bids_m2gi.errors import DataError, Skipped, UsageError
+from bids_m2gi.science.inference.design import adjusted_comparison, comparison_of
+from bids_m2gi.science.inference.model import Design, LinearModel
+from bids_m2gi.science.inference.motion import qc_fc
+
+
+@pytest.fixture
+def people():
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "participant_id": [f"sub-{i:02}" for i in range(60)],
+            "group": ["HC"] * 25 + ["A"] * 20 + ["B"] * 15,
+            "age": rng.uniform(20, 70, 60).round(1).astype(str),
+            "sex": rng.choice(["F", "M"], 60),
+            "site": rng.choice(["1", "2", "3"], 60),
+            "mean_fd": rng.gamma(3, 0.05, 60),
+        }
+    )
+
+
+def test_each_contrast_agrees_with_statsmodels_on_the_subjects_who_have_a_value(people):
+    rng = np.random.default_rng(1)
+    outcomes = rng.normal(size=(60, 6)) + people.mean_fd.to_numpy()[:, None] * 5
+    outcomes[:, 2:][rng.random((60, 4)) < 0.2] = np.nan
+    outcomes[people.site == "2", 5] = np.nan
+    comparison = adjusted_comparison(people, "HC", ["age", "sex"], "site")
+    model = LinearModel(comparison.design, outcomes)
+    assert comparison.contrasts == ["A - HC", "B - HC"]
+    for at in np.ndindex(model.shape):
+        data = people.assign(y=outcomes[:, at[1]], x=1.0 * (people.group != "HC"), age=people.age.astype(float))
+        data = data[data.group.isin(["HC", comparison.groups[at[0]]])].dropna()
+        fit = smf.ols("y ~ x + age + sex + mean_fd + C(site)", data).fit()
+        ours = [model.n, model.df, model.effect, model.t, model.p, *model.interval()]
+        theirs = [fit.nobs, fit.df_resid, fit.params.x, fit.tvalues.x, fit.pvalues.x, *fit.conf_int().loc["x"]]
+        np.testing.assert_allclose([values[at] for values in ours], theirs, rtol=1e-8)
+
+
+def test_the_unadjusted_model_is_students_test_and_g_covers_its_true_value():
+    patient = np.arange(30) < 20
+    outcomes = np.random.default_rng(0).normal(size=(30, 8000)) + 0.8 * patient[:, None]
+    model = LinearModel(Design.unadjusted(patient), outcomes)
+    np.testing.assert_allclose(model.p[0], stats.ttest_ind(outcomes[patient], outcomes[~patient]).pvalue)
+    g, low, high = model.hedges_g()
+    assert g.mean() == pytest.approx(0.8, abs=0.015)
+    assert np.mean((low < 0.8) & (high > 0.8)) == pytest.approx(0.95, abs=0.012)
+
+
+def test_a_test_that_cannot_be_made_says_why():
+    patient = np.arange(8) < 4
+    outcomes = np.column_stack([np.full(8, 0.1), np.where(patient, np.nan, np.arange(8)), np.full(8, np.nan), patient])
+    model = LinearModel(Design.unadjusted(patient), outcomes)
+    assert np.isnan(model.t[0, :3]).all()
+    assert "does not vary" in model.why[0, 0]
+    assert "fewer than 2" in model.why[0, 1]
+    assert model.effect[0, 3] == pytest.approx(1)
+    assert 0 < model.p[0, 3] < 1e-20
+
+
+def test_those_without_a_group_or_a_covariate_are_listed(people):
+    people.loc[0, "group"], people.loc[1, "age"], people.loc[2, "mean_fd"] = None, None, np.nan
+    people.loc[3, "group"] = "C"
+    comparison = adjusted_comparison(people, "HC", ["age"], None)
+    assert list(comparison.left_out.values())[:3] == ["no group", "no value for age", "no value for mean_fd"]
+    assert "fewer than 2" in comparison.left_out["sub-03"]
+    assert comparison.rows.tolist() == list(range(4, 60))
+
+
+def test_without_motion_the_comparison_goes_on_and_says_so(people):
+    people.loc[people.group == "B", "mean_fd"] = np.nan
+    for table in (people, people.drop(columns="mean_fd")):
+        comparison = adjusted_comparison(table, "HC", [], None)
+        assert (comparison.covariates, comparison.left_out) == ([], {})
+        assert "not adjusted for head motion" in comparison.warnings[0]
+
+
+def test_what_is_confounded_with_the_group_is_named(people):
+    people["scanner"] = np.where(people.group == "B", "new", "old")
+    people["dose"] = people.age.astype(float) + 10 * (people.group != "HC")
+    with pytest.raises(DataError, match=r"table, 'scanner' is confounded.*B against HC"):
+        comparison_of(people, "HC", ["age", "scanner"], "site")
+    with pytest.raises(DataError, match="table, 'scanner' is confounded"):
+        comparison_of(people, "HC", ["age"], "scanner")
+    with pytest.raises(DataError, match="table, 'dose' together with 'age' is confounded"):
+        comparison_of(people, "HC", ["age", "sex", "dose"])
+
+
+def test_groups_that_hardly_overlap_get_a_warning(people):
+    people["pressure"] = np.linspace(0, 1, 60) % 0.1 * 5 + (people.group != "HC")
+    assert "'pressure' explains most" in comparison_of(people, "HC", ["age", "pressure"]).warnings[0]
+
+
+def test_unusable_columns_and_small_samples_are_explained(people):
+    with pytest.raises(UsageError, match="Did you mean 'age'"):
+        comparison_of(people, "HC", ["Age"])
+    with pytest.raises(Skipped, match="too few"):
+        adjusted_comparison(people.iloc[[0, 1, 25, 26]], "HC", ["age"], None)
+    with pytest.raises(Skipped, match="needs the reference group"):
+        comparison_of(people.iloc[24:], "HC")
+    people.loc[5, "age"] = "89+"
+    with pytest.raises(DataError, match=r"'age'.*89\+"):
+        comparison_of(people, "HC", ["age"])
+
+
+def test_qc_fc_finds_motion_in_the_short_edges():
+    rng = np.random.default_rng(0)
+    motion, distance = rng.gamma(3, 0.05, 80), rng.uniform(10, 150, 2000)
+    noise = rng.normal(size=(80, 2000))
+    edges = noise + motion[:, None] * 200 / distance
+    r, summary = qc_fc(edges, motion, distance)
+    np.testing.assert_allclose(r, stats.pearsonr(edges, motion[:, None]).statistic)
+    assert summary["distance_dependence"] < -0.6
+    clean = qc_fc(noise, motion, np.full(2000, np.nan))[1]
+    assert clean["median_abs_r"] == pytest.approx(clean["median_abs_r_by_chance"], rel=0.08)
+    assert np.isnan(clean["distance_dependence"])
