@@ -1,0 +1,1 @@
+"""Synthetic subjects from a template, and the scores that compare them with real ones."""

@@ -1,0 +1,92 @@
+"""What makes a matrix a network of its kind."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from bids_m2gi.cohort import Kind
+
+TOLERANCE = 1e-3
+"""How far a valid network may be from its rule: stored matrices are rounded."""
+
+
+@lru_cache(maxsize=16)
+def _triangle(size: int) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = np.triu_indices(size, 1)
+    return rows * size + columns, columns * size + rows
+
+
+def edges(matrices: np.ndarray) -> np.ndarray:
+    """The entries above the diagonal: (…, r, r) to (…, r(r−1)/2)."""
+    size = matrices.shape[-1]
+    return matrices.reshape(*matrices.shape[:-2], size * size).take(_triangle(size)[0], axis=-1)
+
+
+def from_edges(weights: np.ndarray, size: int, diagonal: float = 0.0) -> np.ndarray:
+    """The inverse of `edges`."""
+    flat = np.full((*weights.shape[:-1], size * size), diagonal, weights.dtype)
+    for half in _triangle(size):
+        flat[..., half] = weights
+    return flat.reshape(*weights.shape[:-1], size, size)
+
+
+def restrict(matrices: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """The networks among the regions under a Boolean mask."""
+    return matrices if regions.all() else matrices[..., regions, :][..., regions]
+
+
+def negate_edges(matrices: np.ndarray) -> np.ndarray:
+    """2I − P: partial correlations to their scaled precision matrix, which is a correlation matrix, and back."""
+    return 2 * np.eye(matrices.shape[-1], dtype=matrices.dtype) - matrices
+
+
+def unit_diagonal(covariances: np.ndarray) -> np.ndarray:
+    """C_ij / √(C_ii C_jj), exactly symmetric."""
+    scale = np.einsum("...ii->...i", covariances).clip(min=1e-20) ** -0.5
+    scaled = covariances * scale[..., :, None] * scale[..., None, :]
+    return from_edges(edges(scaled).clip(-1, 1), scaled.shape[-1], 1.0)
+
+
+def with_spectrum(vectors: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """V diag(λ) Vᵀ."""
+    return (vectors * values[..., None, :]) @ vectors.swapaxes(-1, -2)
+
+
+def clipped_correlation(matrices: np.ndarray, floor: float = 0.0) -> np.ndarray:
+    """A correlation matrix near a symmetric one: eigenvalues raised to `floor`, then the diagonal scaled to 1."""
+    values, vectors = np.linalg.eigh(matrices)
+    return unit_diagonal(with_spectrum(vectors, values.clip(min=floor)))
+
+
+def differences(values: np.ndarray) -> np.ndarray:
+    """|v_i − v_j|: (…, r) to (…, r, r)."""
+    return np.abs(values[..., :, None] - values[..., None, :])
+
+
+def regional_values(matrix: np.ndarray) -> np.ndarray:
+    """The centred values, up to their sign, whose differences best match a network (classical scaling)."""
+    squares = matrix.astype(np.float64) ** 2
+    squares -= squares.mean(axis=0)
+    values, vectors = np.linalg.eigh((squares.mean(axis=1, keepdims=True) - squares) / 2)
+    return vectors[:, -1] * np.sqrt(max(values[-1], 0))
+
+
+def is_valid(matrix: np.ndarray, kind: Kind) -> bool:
+    """Whether one complete (r, r) matrix is symmetric, has its kind's diagonal, and keeps its kind's rule.
+
+    Correlations have no eigenvalue below −1e-3, and nor has 2I − P for partial ones. A difference network is
+    |v_i − v_j| for some values v. Counts are not negative.
+    """
+    if not np.isfinite(matrix).all():
+        return False
+    correlated = kind in ("correlation", "partial")
+    slack = TOLERANCE * (1.0 if correlated else np.abs(matrix).max())
+    if np.abs(matrix - from_edges(edges(matrix), len(matrix), float(correlated))).max() > slack:
+        return False
+    if correlated:
+        return bool(np.linalg.eigvalsh(negate_edges(matrix) if kind == "partial" else matrix)[0] >= -TOLERANCE)
+    if kind == "difference":
+        return bool(np.abs(differences(regional_values(matrix)) - matrix).max() <= slack)
+    return bool(matrix.min() >= 0)

@@ -1,0 +1,64 @@
+"""A view as a generator sees it: the regions that some training subject has, and their rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bids_m2gi.science.augment.forms import Form, form_of
+from bids_m2gi.science.augment.networks import restrict
+from bids_m2gi.science.graphs.weights import regions_present
+
+Decoder = Callable[[np.ndarray], dict[str, np.ndarray]]
+"""(n, layers, r1, r1) CBTs to each view's (n, r, r) networks, in its own units."""
+
+
+@dataclass(frozen=True)
+class View:
+    """One view of the training subjects.
+
+    Attributes:
+        kept: (r,) which regions some subject has. The others are missing in synthetic subjects too.
+        mean: The mean network among the kept regions.
+        whole: Whether every weight is a whole number.
+    """
+
+    name: str
+    kept: np.ndarray
+    mean: np.ndarray
+    whole: bool
+
+    @cached_property
+    def form(self) -> Form:
+        return form_of(self.name, self.mean, self.whole)
+
+    def narrow(self, matrices: np.ndarray) -> np.ndarray:
+        return restrict(matrices, self.kept)
+
+    def widen(self, matrices: np.ndarray) -> np.ndarray:
+        """(n, kept, kept) to (n, r, r) float32, with NaN for the other regions."""
+        if self.kept.all():
+            return matrices.astype(np.float32)
+        wide = np.full((len(matrices), len(self.kept), len(self.kept)), np.nan, np.float32)
+        index = np.flatnonzero(self.kept)
+        wide[:, index[:, None], index] = matrices
+        return wide
+
+
+def measure_view(name: str, matrices: np.ndarray, rows: np.ndarray) -> View:
+    """A view from these subjects, read one at a time. An edge that nobody has gets the mean of the others."""
+    count, total = np.zeros((2, *matrices.shape[1:]))
+    whole = True
+    for row in rows:
+        seen = np.isfinite(matrices[row])
+        weights = np.where(seen, matrices[row], 0)
+        count += seen
+        total += weights
+        whole = whole and bool((weights == np.rint(weights)).all())
+    mean = np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
+    kept = regions_present(mean)
+    mean = restrict(mean, kept)
+    return View(name, kept, np.nan_to_num(mean, nan=np.nanmean(mean) if kept.any() else 0), whole)
