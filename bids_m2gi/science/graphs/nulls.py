@@ -9,7 +9,9 @@ import numpy as np
 from bids_m2gi.science.graphs.paths import CACHED_VALUES, distances, nodal_efficiency
 from bids_m2gi.science.graphs.structure import clustering, rich_club_curve
 
-SWAPS_PER_EDGE = 10
+SWAPS_PER_EDGE = 15
+"""The usual number is 10. Swaps that are made at once block each other most between hubs, which need the rest."""
+
 MOST_TRIES_PER_EDGE = 100
 EDGES_PER_PROPOSAL = 12
 """A round proposes one swap for so many edges. More at once would mostly block each other."""
