@@ -76,8 +76,8 @@ def fit_model(cohort: Cohort, recipe: Recipe | None = None, rows: np.ndarray | N
     for view in model.views:
         view.measure(cohort.views[view.name], rows[~aside])
     subjects = Networks(model.views, cohort, rng.permutation(rows[~aside]), keep=True)
-    model.start(subjects, int(rng.integers(2**31)))
     held = Networks(model.views, cohort, rows[aside], keep=True)
+    model.start(subjects, held, int(rng.integers(2**31)))
     history = train(model, subjects, held, recipe.sampling, recipe.topology, rng)
     model.finish(cohort, rows)
     return model.eval().requires_grad_(False), history

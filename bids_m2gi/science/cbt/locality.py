@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import linear_sum_assignment, quadratic_assignment
 from torch import Tensor
 
-from bids_m2gi.science.cbt.cores import polar
+from bids_m2gi.science.cbt.closed_form import polar
 
 ROTATION_STEPS = 100
 

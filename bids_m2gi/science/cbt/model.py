@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.errors import DataError
-from bids_m2gi.science.cbt.views import Batch, Networks, View, check_views, chunks, is_whole_brain
+from bids_m2gi.science.cbt.sizes import smallest
+from bids_m2gi.science.cbt.views import Batch, Networks, View, check_views, chunks
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,17 @@ class CbtModel(nn.Module):
     """
 
     name: ClassVar[str]
+    fixed_scale: ClassVar[bool] = False
+    """Whether the embeddings are held to one size, so that centeredness cannot be won by shrinking them."""
     schedule: Schedule
     layers: list[str]
 
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__()
         self.view_modules = nn.ModuleList(views)
-        self.anchor_name = smallest(views).name
-        self.size = smallest(views).size
+        sizes = {view.name: view.size for view in views}
+        self.anchor_name = smallest(sizes)
+        self.size = sizes[self.anchor_name]
 
     @property
     def views(self) -> list[View]:
@@ -80,7 +84,7 @@ class CbtModel(nn.Module):
         """The difference between edge weights that counts as 1 in the reconstruction loss."""
         raise NotImplementedError
 
-    def start(self, subjects: Networks, seed: int) -> None:
+    def start(self, subjects: Networks, aside: Networks, seed: int) -> None:
         """Set the weights that training begins from."""
         raise NotImplementedError
 
@@ -99,8 +103,8 @@ class CbtModel(nn.Module):
         """Each view, centred, (b, r, r), from the CBTs alone."""
         raise NotImplementedError
 
-    def makeup(self) -> list[Tensor]:
-        """How much each region of each view, (r, r1), goes into each CBT node."""
+    def makeup(self) -> Sequence[Tensor | None]:
+        """How much each region of each view, (r, r1), goes into each CBT node; None where that has no answer."""
         raise NotImplementedError
 
     def forward(self, batch: Batch, autoencoders: bool = False) -> Pass:
@@ -143,8 +147,3 @@ class CbtModel(nn.Module):
             for view, centred in zip(self.views, self.expand(tensor), strict=True):
                 decoded[view.name][part] = view.restore(centred, clip)
         return decoded
-
-
-def smallest(views: Sequence[View]) -> View:
-    """The view that sets the CBT's size: the smallest of the whole-brain ones, if there are any."""
-    return min([view for view in views if is_whole_brain(view.name)] or views, key=lambda view: view.size)

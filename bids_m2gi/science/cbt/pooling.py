@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.science.cbt import cores
+from bids_m2gi.science.cbt.closed_form import fit_poolings
 from bids_m2gi.science.cbt.locality import local_rotation, order_by_pattern, order_by_regions
+from bids_m2gi.science.cbt.losses import reconstruction
 from bids_m2gi.science.cbt.model import CbtModel, Pass, Schedule
 from bids_m2gi.science.cbt.views import Batch, Networks, View
 
@@ -37,12 +39,8 @@ class PooledLayer(nn.Module):
         self.weights = nn.ParameterList(torch.zeros(view.size, size) for view in views)
         self.values_kept = size * (size + 1) // 2
 
-    def importance(self) -> list[Tensor]:
-        """What each view is multiplied by, so that its share of the variance is proportional to its regions."""
-        return [1 / (view.spread * view.size**0.5) for view in self.views]
-
     def _pooled(self, poolings: list[Tensor], networks: Sequence[Tensor]) -> Tensor:
-        terms = zip(self.importance(), poolings, networks, strict=True)
+        terms = zip(map(cores.importance, self.views), poolings, networks, strict=True)
         return torch.stack([weight * cores.pool(pooling, values) for weight, pooling, values in terms]).sum(0)
 
     def frame(self) -> Frame:
@@ -67,25 +65,31 @@ class PooledLayer(nn.Module):
 
     def expand(self, frame: Frame, layer: Tensor) -> list[Tensor]:
         core = (layer - frame.offset) / frame.gain
-        terms = zip(self.importance(), frame.poolings, strict=True)
+        terms = zip(map(cores.importance, self.views), frame.poolings, strict=True)
         return [(core @ pooling.T).mT @ (pooling.T / weight) for weight, pooling in terms]
 
-    def fit(self, subjects: Networks, members: list[int]) -> None:
-        """The closed-form poolings, turned to be local."""
-
-        def batches() -> Iterator[Batch]:
-            return ([batch[number] for number in members] for batch in subjects)
-
-        poolings = cores.eigen_start(batches(), self.size)
-        for _ in range(cores.ALTERNATIONS):
-            poolings = cores.alternate(poolings, batches(), self.importance())
+    def fit(self, subjects: Networks, aside: Networks) -> None:
+        """Take the closed-form poolings, turned to be local."""
+        poolings = fit_poolings(subjects, self.size, lambda poolings: self._error(poolings, aside))
         rotation = local_rotation(torch.cat(poolings))
+        self._take([pooling @ rotation for pooling in poolings])
+
+    def _take(self, poolings: list[Tensor]) -> None:
         for weights, pooling in zip(self.weights, poolings, strict=True):
-            weights.copy_(pooling @ rotation)
+            weights.copy_(pooling)
+
+    def _error(self, poolings: list[Tensor], subjects: Networks) -> float:
+        self._take(poolings)
+        frame, total = self.frame(), 0.0
+        for batch in subjects:
+            for view, part, decoded in zip(
+                self.views, batch, self.expand(frame, self.integrate(frame, batch)), strict=True
+            ):
+                total += float(reconstruction(part.values, decoded, part.mask()).sum() / view.spread)
+        return total
 
     def reorder(self, order: np.ndarray) -> None:
-        for weights in self.weights:
-            weights.copy_(weights[:, torch.as_tensor(order, device=weights.device)])
+        self._take([weights[:, torch.as_tensor(order, device=weights.device)] for weights in self.weights])
 
 
 class WholeLayer(nn.Module):
@@ -118,7 +122,8 @@ class PoolingModel(CbtModel):
     """One layer for each modality, in alphabetical order."""
 
     name = "pooling"
-    schedule = Schedule(learning_rate=3e-4, epochs=20, patience=3)
+    fixed_scale = True
+    schedule = Schedule(learning_rate=1e-4, epochs=10, patience=2)
 
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__(views)
@@ -153,13 +158,13 @@ class PoolingModel(CbtModel):
         return view.spread
 
     @torch.no_grad()
-    def start(self, subjects: Networks, seed: int) -> None:
+    def start(self, subjects: Networks, aside: Networks, seed: int) -> None:
         """Fit each layer in closed form, then pair its nodes with those of the smallest view's layer."""
         anchor = next(view for view in self.views if view.name == self.anchor_name)
         first = self.parts[self.layer_of(anchor)]
         for part, members in zip(self.parts, self.members, strict=True):
             if isinstance(part, PooledLayer):
-                part.fit(subjects, members)
+                part.fit(subjects.only(members), aside.only(members))
         if isinstance(first, PooledLayer):
             first.reorder(order_by_regions(first.weights[first.views.index(anchor)]))
         for part in self.parts:

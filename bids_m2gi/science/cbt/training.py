@@ -68,8 +68,8 @@ def train(
 ) -> History:
     """Minimise reconstruction + 2 topology + 0.5 centeredness, and keep the best weights.
 
-    The best are those with the lowest reconstruction and topology loss on the subjects set aside. Centeredness has
-    no say in that, since a model lowers it by making all embeddings alike.
+    The best are those with the lowest loss on the subjects set aside, whose centeredness is always measured against
+    the same draw. It has a say only where the embeddings' scale is fixed: elsewhere, collapsing would win.
 
     Returns:
         A row for each epoch and set of subjects, with the mean of each loss; epoch 0 is the start.
@@ -93,17 +93,17 @@ def train(
         means = torch.cat(parts, dim=1).mean(1)
         row = {"phase": "autoencoders" if sampled is None else "joint", "epoch": epoch, "subjects": which}
         history.append({**row, **dict(zip(TERMS, means.tolist(), strict=True)), "total": float(weights @ means)})
-        return weights[:2] @ means[:2]
+        return weights @ means if model.fixed_scale else weights[:2] @ means[:2]
 
     for epoch in range(1, schedule.autoencoder_epochs + 1):
         run(epoch, "training", None)
     labels = clusters(subjects, sampling, rng)
+    yardstick = subjects.take(draw(labels, rng))
     best, best_epoch, kept = np.inf, 0, [w.detach().clone() for w in optimiser.weights]
     for epoch in range(schedule.epochs + 1):
-        sampled = sampled_embeddings(model, subjects.take(draw(labels, rng)))
         if epoch:
-            run(epoch, "training", sampled)
-        loss = float(run(epoch, "validation", sampled))
+            run(epoch, "training", sampled_embeddings(model, subjects.take(draw(labels, rng))))
+        loss = float(run(epoch, "validation", sampled_embeddings(model, yardstick)))
         if loss < best * (1 - IMPROVEMENT):
             best, best_epoch = loss, epoch
             _copy(optimiser.weights, kept)

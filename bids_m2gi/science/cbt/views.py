@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,16 +11,12 @@ from torch import Tensor, nn
 
 from bids_m2gi.cohort import Cohort, kind_of, modality_of
 from bids_m2gi.errors import DataError, listing
+from bids_m2gi.science.cbt.sizes import is_whole_brain
 
 BATCH_VALUES = 2**22
 """The most matrix entries in one batch, which bounds the working memory whatever the cohort's size."""
 CACHE_VALUES = 2**26
 """Up to this many entries, centred networks are kept on the device between passes."""
-
-
-def is_whole_brain(view: str) -> bool:
-    """False for the atlases that cover only the seed mask: learnt ones, and reference ones cut to it."""
-    return not re.search(r"((Kmeans|Ward)\d+|Seed)$", view.rpartition("_")[0])
 
 
 def chunks(rows: np.ndarray, values_each: int, most: int = 32) -> list[np.ndarray]:
@@ -141,12 +136,14 @@ def usable_views(cohort: Cohort, rows: np.ndarray) -> list[View]:
 
 
 def check_views(views: Sequence[View], cohort: Cohort) -> None:
-    """Refuse a cohort that shares no view with a model, or whose regions differ from the model's."""
+    """Refuse a cohort without one of a model's whole-brain views, or whose regions differ from the model's."""
     shared = [view for view in views if view.name in cohort.views]
-    if not shared:
+    absent = [view.name for view in views if view not in shared and (is_whole_brain(view.name) or not shared)]
+    if absent:
         raise DataError(
-            f"The template was fitted on the views {listing(view.name for view in views)}, but these subjects have "
-            f"{listing(cohort.views) or 'none'}. Make their networks with the same atlases and connectivity measure."
+            f"The template needs {listing(absent)}, but these subjects have {listing(cohort.views) or 'no view'}. "
+            "Make their networks with the same atlases and measures. To do without a view, name the others with "
+            "--cbt-views, or in Python give it as NaN."
         )
     for view in shared:
         given = list(cohort.regions[view.name])
@@ -174,6 +171,12 @@ class Networks:
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches(np.arange(len(self)))
+
+    def only(self, numbers: Sequence[int]) -> Networks:
+        """The same subjects in some of the views."""
+        fewer = Networks([self.views[number] for number in numbers], self.cohort, self.rows)
+        fewer._kept = self._kept and [self._kept[number] for number in numbers]
+        return fewer
 
     def batches(self, order: np.ndarray, most: int = 32) -> Iterator[Batch]:
         """The subjects at these positions, in this order."""
