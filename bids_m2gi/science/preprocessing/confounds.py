@@ -16,11 +16,27 @@ COMPCOR_VARIANCE = 0.5
 FEWEST_COMPONENTS = 6
 CHUNK = 10_000  # voxels
 
+COMPONENT = "A principal component of the signals in the tissue that Mask names."
+MEANINGS = {
+    "global_signal": "The mean signal of the brain mask",
+    "csf_wm": "The mean signal of the purest fluid and white matter together",
+    "csf": "The mean signal of the purest cerebrospinal fluid",
+    "white_matter": "The mean signal of the purest white matter",
+    "dvars": "The root mean square change from the last volume, where the median intensity is 1000",
+    "std_dvars": "DVARS over its expected value",
+    "framewise_displacement": "The summed change in the motion parameters from the last volume, in mm",
+    "rmsd": "The root mean square movement of an 80 mm ball from the last volume, in mm",
+    "cosine": "A slow drift, removed before CompCor",
+    "non_steady_state": "1 for a volume before the steady state",
+    "trans": "The head's shift to the right (x), front (y) or top (z), in mm",
+    "rot": "The head's right-handed turn about that axis, in radians",
+}
+
 
 def confounds(
     series: np.ndarray, white: np.ndarray, fluid: np.ndarray, motion: Motion, repetition_time: float, n_non_steady: int
 ) -> tuple[Columns, dict[str, dict]]:
-    """The table's columns, and the sidecar's entries for the CompCor ones. `white` and `fluid` mark rows of `series`."""
+    """The table's columns, and the CompCor ones' sidecar entries. `white` and `fluid` mark rows of `series`."""
     parameters = motion.parameters
     columns: Columns = {}
     for name, rows in {"global_signal": slice(None), "csf": fluid, "white_matter": white}.items():
@@ -37,12 +53,26 @@ def confounds(
     for letter, mask, rows in (("c", "CSF", fluid), ("w", "WM", white), ("a", "combined", white | fluid)):
         for index, (component, entry) in enumerate(compcor(series[rows, n_non_steady:], drifts)):
             name = f"{letter}_comp_cor_{index:02d}"
-            columns[name], entries[name] = padded(component), {"Method": "aCompCor", "Mask": mask, **entry}
+            columns[name], entries[name] = (
+                padded(component),
+                {"Description": COMPONENT, "Method": "aCompCor", "Mask": mask, **entry},
+            )
     columns |= {f"cosine{index:02d}": padded(drift) for index, drift in enumerate(drifts)}
     columns |= {f"non_steady_state_outlier{i:02d}": np.eye(1, series.shape[1], i)[0] for i in range(n_non_steady)}
     for name, values in zip(MOTION_NAMES, parameters.T, strict=True):
         columns |= expansions(name, values)
     return columns, entries
+
+
+def meaning(column: str) -> str:
+    """A column's description. CompCor's come from `confounds`."""
+    base = next(text for start, text in MEANINGS.items() if column.startswith(start))
+    return (
+        base
+        + "; its change from the last volume" * ("_derivative1" in column)
+        + "; squared" * ("_power2" in column)
+        + "."
+    )
 
 
 def expansions(name: str, values: np.ndarray) -> Columns:

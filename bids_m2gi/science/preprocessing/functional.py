@@ -25,7 +25,6 @@ class Placement:
     points: np.ndarray  # (3, x, y, z): the grid's voxels in the BOLD reference
     brain: Brain  # on the grid, as sharp as the BOLD
     measures: dict[str, float]
-    t1w_to_bold: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -36,18 +35,19 @@ class GridSeries:
     fluid: np.ndarray  # (voxels,): the purest fluid
 
 
-def place_by_t1w(reference: Volume, brain: Brain, template_to_t1w: Warp, grid: Volume) -> Placement:
+def place_by_t1w(reference: Volume, brain: Brain, template_to_t1w: Warp, grid: Volume) -> tuple[Placement, np.ndarray]:
+    """The placement, and the transform from the T1w to the reference."""
     brain = brain.coarsened(2.0)
     matrix, measures = bold_to_t1w(reference.evened(), brain)
     on_grid = brain.pulled(grid, template_to_t1w, _blur(reference))
-    return Placement(moved(matrix, template_to_t1w(grid.points())), on_grid, measures, matrix)
+    return Placement(moved(matrix, template_to_t1w(grid.points())), on_grid, measures), matrix
 
 
 def place_directly(reference: Volume, template: Brain, grid: Volume) -> Placement:
     template = template.coarsened(2.0)
     normalisation, measures = bold_to_template(reference.evened(), template)
     on_grid = template.pulled(grid, np.asarray, _blur(reference))
-    return Placement(normalisation.to_subject(grid.points()), on_grid, measures, None)
+    return Placement(normalisation.to_subject(grid.points()), on_grid, measures)
 
 
 def on_grid(series: np.ndarray, reference: Volume, motion: Motion, placement: Placement) -> GridSeries:

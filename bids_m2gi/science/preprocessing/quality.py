@@ -40,5 +40,19 @@ def checked(**measures: float) -> dict[str, float]:
     return {name: round(float(value), 4) for name, value in measures.items()}
 
 
+def described(measures: dict[str, float]) -> dict[str, dict]:
+    """The measures with their meanings and limits, for a sidecar."""
+    return {
+        name: {
+            "Value": measures[name],
+            "Description": limit.description,
+            "Lowest": limit.lowest,
+            "Highest": limit.highest,
+        }
+        for name, limit in LIMITS.items()
+        if name in measures
+    }
+
+
 def dice(first: np.ndarray, second: np.ndarray) -> float:
     return 2 * np.count_nonzero(first & second) / max(np.count_nonzero(first) + np.count_nonzero(second), 1)

@@ -11,7 +11,7 @@ SEEN_SHARE = 0.9
 
 
 def resample(series: np.ndarray, affine: np.ndarray, motion: Motion, points: np.ndarray) -> np.ndarray:
-    """(n, t): each volume of an (x, y, z, t) series by trilinear interpolation, at (3, n) points that move with the head."""
+    """(n, t): an (x, y, z, t) series interpolated trilinearly at (3, n) points that move with the head."""
     values = np.empty((series.shape[3], points.shape[1]), np.float32)
     for index, matrix in enumerate(motion.reference_to_volume):
         values[index] = Volume(series[..., index], affine).extended_at(moved(matrix, points))

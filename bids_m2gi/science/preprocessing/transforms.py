@@ -19,7 +19,7 @@ def about(centre: ArrayLike, linear: np.ndarray, shift: ArrayLike = 0.0) -> np.n
 
 
 def rigid(parameters: np.ndarray, centre: ArrayLike) -> np.ndarray:
-    """Right-handed turns about x, then y, then z through `centre` (parameters 3 to 5, radians), then a shift (0 to 2)."""
+    """Right-handed turns about x, y and z through `centre` (parameters 3 to 5, radians), then a shift (0 to 2)."""
     return about(centre, Rotation.from_euler("xyz", parameters[3:]).as_matrix(), parameters[:3])
 
 

@@ -1,0 +1,1 @@
+"""Preprocessing raw subjects into `preprocessed/`, a derivative in fMRIPrep's layout."""
