@@ -49,7 +49,7 @@ def _standardised(rows: np.ndarray) -> np.ndarray:
 
 
 def _stand_ins(view: View, training: Training) -> np.ndarray:
-    """Each subject's row or, if it lacks the view, that of the subject with the most similar CBT, in its group first."""
+    """Each subject's row or, if it lacks the view, that of the most similar CBT, in its own group first."""
     has = np.array([np.isfinite(edges(training.matrices[view.name][row])).any() for row in training.rows])
     cbts = _standardised(training.cbts.reshape(len(has), -1))
     unlike = np.nan_to_num(cdist(cbts[~has], cbts[has], "cosine"))

@@ -25,8 +25,6 @@ PASSES = 4
 """Rounds of alternating projection, or of the search for the right distance."""
 OVERSHOOT = 2.0
 """Restoring the eigenvalues undoes about half of each other correction, so later rounds double them."""
-ROUNDING = 1e-4
-"""An eigenvalue is never below minus this; real ones go below 0 by rounding."""
 
 
 class Target(NamedTuple):
@@ -72,6 +70,7 @@ class Form:
 
     Attributes:
         mean: The training subjects' mean network.
+        precision: The floating-point type of their networks, and so of synthetic ones.
     """
 
     diagonal: ClassVar[float] = 0.0
@@ -79,7 +78,7 @@ class Form:
     """The parts of the profile in which 0 is special, and must stay 0."""
 
     def __init__(self, mean: np.ndarray) -> None:
-        self.mean, self.size = mean.astype(np.float64), len(mean)
+        self.mean, self.size, self.precision = mean.astype(np.float64), len(mean), mean.dtype
 
     def complete(self, matrix: np.ndarray) -> np.ndarray:
         """The network with what it lacks filled in."""
@@ -111,7 +110,7 @@ class Form:
         raise NotImplementedError
 
     def arrange(self, coordinates: np.ndarray, profile: Profile) -> np.ndarray:
-        """The network with this profile whose coordinates rank as these do."""
+        """The valid network for these coordinates and this profile."""
         raise NotImplementedError
 
     def realise(self, coordinates: np.ndarray, target: Target) -> np.ndarray:
@@ -153,9 +152,7 @@ class Counts(Form):
 
 
 class Differences(Form):
-    """|v_i − v_j|. Coordinates are the centred values v; the profile is the gaps between the sorted values."""
-
-    magnitudes = ("gaps",)
+    """|v_i − v_j|. Coordinates are the centred values v, which are Gaussian enough: the profile only sets the style."""
 
     def __init__(self, mean: np.ndarray) -> None:
         super().__init__(mean)
@@ -185,17 +182,16 @@ class Differences(Form):
         return matrices[..., 0, 0]
 
     def profile(self, matrix: np.ndarray) -> Profile:
-        return {"gaps": np.diff(np.sort(self.coordinates(matrix)))}
+        return {"values": np.sort(self.coordinates(matrix))}
 
     def style(self, profiles: Profile) -> np.ndarray:
-        values = np.insert(profiles["gaps"], 0, 0, axis=1).cumsum(axis=1)
-        return values - values.mean(axis=1, keepdims=True)
+        return profiles["values"]
 
     def nearest(self, matrix: np.ndarray) -> np.ndarray:
         return networks.differences(self.coordinates(matrix))
 
     def arrange(self, coordinates: np.ndarray, profile: Profile) -> np.ndarray:
-        return networks.differences(by_rank(coordinates, np.insert(profile["gaps"], 0, 0).cumsum()))
+        return networks.differences(coordinates)
 
 
 class Correlations(Form):
@@ -237,8 +233,22 @@ class Correlations(Form):
         return {
             "weights": _sorted_weights(edges(matrix)),
             "strengths": np.sort(matrix.sum(axis=1)),
-            "eigenvalues": np.linalg.eigvalsh(self._definite(matrix)).clip(min=-ROUNDING),
+            "eigenvalues": self._unrounded(np.linalg.eigvalsh(self._definite(matrix)), matrix),
         }
+
+    def _unrounded(self, spectrum: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        """The eigenvalues less the effect of rounding, which a synthetic network will undergo in its turn.
+
+        Errors of variance σ² in the entries add m σ² to the variance of the m eigenvalues near 0. Rounded twice, a
+        network could be told from a real one by those alone.
+        """
+        error = np.square(np.spacing(edges(matrix).astype(self.precision)), dtype=float).mean() / 12
+        near = np.abs(spectrum) < 4 * np.sqrt(self.size * error)
+        if near.sum() > 1:
+            tail = spectrum[near]
+            kept = max(1 - len(tail) * error / (tail.var() + 1e-300), 0)
+            spectrum[near] = tail.mean() + np.sqrt(kept) * (tail - tail.mean())
+        return spectrum.clip(min=-networks.TOLERANCE / 4)
 
     def style(self, profiles: Profile) -> np.ndarray:
         return np.hstack([np.sqrt(profiles["eigenvalues"].clip(min=0)), profiles["strengths"] / self.size])

@@ -48,7 +48,7 @@ class Generator:
     def sample(self, n: int, decode: Decoder, group: str | None = None, seed: int = 0) -> Cohort:
         """`n` subjects of one group or, by default, of all the groups in the cohort's proportions."""
         parts = self.batches(n, decode, group, seed)
-        views = {name: np.empty((n, len(names), len(names)), np.float32) for name, names in self.regions.items()}
+        views = {view.name: np.empty((n, len(view.kept), len(view.kept)), view.mean.dtype) for view in self.views}
         tables, done = [], 0
         for part in parts:
             for name, matrices in part.views.items():
@@ -81,7 +81,7 @@ class Generator:
             labels = [f"{PREFIX}{start + i + 1:0{max(4, len(str(n)))}d}" for i in range(len(chosen))]
             table = pd.DataFrame({"participant_id": labels, "synthetic": True})
             if self.shares:
-                table.insert(1, "group", np.array(list(self.shares))[self.sampler.groups[chosen]].tolist())
+                table.insert(1, "group", pd.Categorical.from_codes(self.sampler.groups[chosen], list(self.shares)))
             yield Cohort(table, {view.name: view.widen(drawn[view.name]) for view in self.views}, self.regions)
 
     def _donors(self, shares: np.ndarray, rng: np.random.Generator) -> Iterator[int]:

@@ -22,7 +22,7 @@ class View:
 
     Attributes:
         kept: (r,) which regions some subject has. The others are missing in synthetic subjects too.
-        mean: The mean network among the kept regions.
+        mean: The mean network among the kept regions, in the precision of the training networks.
         whole: Whether every weight is a whole number.
     """
 
@@ -39,10 +39,10 @@ class View:
         return restrict(matrices, self.kept)
 
     def widen(self, matrices: np.ndarray) -> np.ndarray:
-        """(n, kept, kept) to (n, r, r) float32, with NaN for the other regions."""
+        """(n, kept, kept) to (n, r, r), with NaN for the other regions."""
         if self.kept.all():
-            return matrices.astype(np.float32)
-        wide = np.full((len(matrices), len(self.kept), len(self.kept)), np.nan, np.float32)
+            return matrices.astype(self.mean.dtype)
+        wide = np.full((len(matrices), len(self.kept), len(self.kept)), np.nan, self.mean.dtype)
         index = np.flatnonzero(self.kept)
         wide[:, index[:, None], index] = matrices
         return wide
@@ -60,5 +60,5 @@ def measure_view(name: str, matrices: np.ndarray, rows: np.ndarray) -> View:
         whole = whole and bool((weights == np.rint(weights)).all())
     mean = np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
     kept = regions_present(mean)
-    mean = restrict(mean, kept)
+    mean = restrict(mean, kept).astype(np.result_type(matrices.dtype, np.float32))
     return View(name, kept, np.nan_to_num(mean, nan=np.nanmean(mean) if kept.any() else 0), whole)

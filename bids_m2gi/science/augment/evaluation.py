@@ -1,0 +1,192 @@
+"""The table of scores: a generator is fitted to one half of the subjects and compared with the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.cohort import EVERYONE, Cohort, kind_of
+from bids_m2gi.science.augment import scores
+from bids_m2gi.science.augment.baseline import log_euclidean
+from bids_m2gi.science.augment.networks import restrict
+from bids_m2gi.science.augment.utility import utility
+from bids_m2gi.science.graphs.weights import regions_present
+
+FEWEST = {
+    "kl_divergence": 5,
+    "euclidean_distance": 5,
+    "valid": 1,
+    "variance": 10,
+    "coverage": 10,
+    "novelty": 10,
+    "auc": 20,
+}
+"""The held-out subjects that each score needs."""
+FEWEST_FOR_AGREEMENT = 10
+FEWEST_IN_GROUP = 5
+"""Utility is measured on the groups that have this many subjects in each half."""
+SMALL_GROUP = 10
+SMALL_REPEATS = 3
+KEYS = ["view", "other_view", "source", "metric"]
+
+
+class Samples(Protocol):
+    def sample(self, n: int, group: str | None = None, seed: int = 0) -> Cohort: ...
+
+
+Fit = Callable[[Cohort], Samples]
+
+
+class Score(NamedTuple):
+    view: str
+    source: str
+    metric: str
+    value: float
+    n: int
+    note: str = ""
+    other_view: str = ""
+
+
+def shuffled(cohort: Cohort, rng: np.random.Generator) -> np.ndarray:
+    """The rows in a random order, of which any first few hold the groups in their proportions."""
+    rows = np.argsort(cohort.participants["participant_id"].to_numpy(str), kind="stable")
+    strata = [rows[np.isin(rows, members)] for members in cohort.groups.values()]
+    strata.append(rows[~np.isin(rows, np.concatenate([rows[:0], *strata]))])
+    places = np.concatenate([(np.arange(len(stratum)) + 0.5) / max(len(stratum), 1) for stratum in strata])
+    return np.concatenate([rng.permutation(stratum) for stratum in strata])[np.argsort(places, kind="stable")]
+
+
+def complete_part(stacks: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Of each stack, the rows and the networks of the subjects who have all of some common regions.
+
+    The regions most often missing are dropped, as many as leaves the most values.
+    """
+    seen = np.array([regions_present(matrix) for stack in stacks for matrix in stack])
+    order = np.argsort(-seen.sum(axis=0), kind="stable")
+    values = np.logical_and.accumulate(seen[:, order], axis=1).sum(axis=0) * np.arange(len(order)) ** 2
+    regions = np.isin(np.arange(len(order)), order[: max(values.argmax() + 1, 2)])
+    narrowed = [restrict(stack, regions) for stack in stacks]
+    whole = [np.isfinite(stack).all(axis=(1, 2)) for stack in narrowed]
+    return [(np.flatnonzero(rows), stack[rows]) for rows, stack in zip(whole, narrowed, strict=True)]
+
+
+def _too_few(need: int, have: int) -> str:
+    return f"It needs {need} subjects in each half, and there are {have}." if have < need else ""
+
+
+def compare(view: str, source: str, drawn: np.ndarray, real: np.ndarray, training: np.ndarray | None) -> list[Score]:
+    """One source's scores in one view, from complete networks. The source `real` is the training subjects."""
+    n = min(len(drawn), len(real))
+    measures: dict[str, Callable[[], float]] = {
+        "kl_divergence": lambda: scores.kl_divergence(drawn, real),
+        "euclidean_distance": lambda: scores.mean_distance(drawn, real),
+        "valid": lambda: scores.valid_share(drawn, kind_of(view)),
+        "variance": lambda: scores.variance_ratio(drawn, real),
+        "coverage": lambda: scores.coverage(drawn[:n], real),
+        "novelty": lambda: np.nan if training is None else scores.novelty(drawn, real, training, source == "real"),
+        "auc": lambda: scores.classifier_auc(drawn[:n], real[:n]),
+    }
+    found = []
+    for metric, measure in measures.items():
+        note = _too_few(FEWEST[metric], n)
+        if metric == "novelty" and training is None:
+            note = "The template's training subjects are not at hand."
+        value = np.nan if note else measure()
+        found.append(
+            Score(view, source, metric, value, n, note or "The real networks do not vary." * bool(np.isnan(value)))
+        )
+    return found
+
+
+def _realism(synthetic: Cohort, held_out: Cohort, training: Cohort | None, rng: np.random.Generator) -> Iterator[Score]:
+    """Each source's scores in each view, and its agreement between views."""
+    sources: dict[str, dict[str, tuple[np.ndarray, np.ndarray]]] = {"real": {}, "synthetic": {}, "baseline": {}}
+    for view in synthetic.views:
+        cohorts = [synthetic, held_out, *filter(None, [training])]
+        sources["synthetic"][view], (rows, real), *known = complete_part([part.views[view] for part in cohorts])
+        sources["real"][view] = known[0] if known else (rows, real)
+        trained = known[0][1] if known and len(known[0][1]) > 1 else None
+        if trained is not None:
+            baseline = log_euclidean(trained, kind_of(view), len(synthetic), rng)
+            sources["baseline"][view] = np.arange(len(baseline)), baseline
+        for source in sources if trained is not None else ["synthetic"]:
+            yield from compare(view, source, sources[source][view][1], real, trained)
+    for source, views in sources.items():
+        for (view, (rows, first)), (other, (others, second)) in combinations(views.items(), 2):
+            first, second = first[np.isin(rows, others)], second[np.isin(others, rows)]
+            note = _too_few(FEWEST_FOR_AGREEMENT, len(first))
+            value = np.nan if note else scores.agreement(first, second)
+            yield Score(view, source, "agreement", value, len(first), note, other)
+
+
+def _utility(
+    fit: Fit, synthetic: Cohort, held_out: Cohort, training: Cohort, repeats: int, rng: np.random.Generator
+) -> Iterator[Score]:
+    """At the small size too, the generator sees only the classifier's own real subjects."""
+    members, tested = training.groups, held_out.groups
+    groups = [label for label, rows in members.items() if min(len(rows), len(tested.get(label, []))) >= FEWEST_IN_GROUP]
+    n = sum(len(tested[label]) for label in groups)
+    notes = {
+        "full": f"It needs two groups with {FEWEST_IN_GROUP} subjects in each half." * (len(groups) < 2),
+        "small": f"It needs two groups with over {SMALL_GROUP} subjects in each half."
+        * (sum(len(members[label]) > SMALL_GROUP for label in groups) < 2),
+    }
+    if not repeats:
+        notes["small"] = "The paper's model is too slow to be refitted for it."
+    for size, note in notes.items():
+        results = [dict.fromkeys(("real", "synthetic", "both"), np.nan)] if note else []
+        if not note and size == "full":
+            results.append(utility(training, synthetic, held_out, groups))
+        for _ in range(repeats * (not note and size == "small")):
+            few = training.subset(np.hstack([rng.permutation(members[label])[:SMALL_GROUP] for label in groups]))
+            results.append(utility(few, fit(few).sample(len(training), seed=_seed(rng)), held_out, groups))
+        for result in results:
+            yield from (Score(EVERYONE, source, f"utility_{size}", value, n, note) for source, value in result.items())
+
+
+def _seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31))
+
+
+def _verdict(rows: pd.DataFrame) -> Score:
+    values = dict(zip(rows["metric"], rows["value"], strict=True))
+    unknown = [name for name in scores.TARGETS if np.isnan(values[name])]
+    note = f"Not scored: {', '.join(unknown)}." if unknown else ""
+    if missed := scores.missed(values):
+        note = f"Outside the target: {', '.join(missed)}."
+    return Score(rows["view"].iloc[0], rows["source"].iloc[0], "passed", scores.verdict(values), rows["n"].min(), note)
+
+
+def tabulate(found: Iterable[Score]) -> pd.DataFrame:
+    """Each score's mean over the halves, unknown if any half's is, and each source's verdict in each view."""
+    grouped = pd.DataFrame(list(found)).groupby(KEYS, sort=False)
+    table = grouped.agg(value=("value", lambda values: values.to_numpy().mean()), n=("n", "min"), note=("note", "max"))
+    table = table.reset_index()
+    own = table[table["metric"].isin(FEWEST)]
+    verdicts = pd.DataFrame([_verdict(rows) for _, rows in own.groupby(["view", "source"], sort=False)])
+    judged = pd.concat([own, verdicts]).sort_values(["view", "source"], kind="stable")
+    return pd.concat([judged, table.drop(own.index)], ignore_index=True)
+
+
+def evaluate(cohort: Cohort, fit: Fit, seed: int = 0, slow: bool = False) -> pd.DataFrame:
+    """The scores of the generator that `fit` makes, with each half held out in turn; if fitting is `slow`, just one."""
+    rng = np.random.default_rng(seed)
+    halves = [cohort.subset(rows) for rows in np.array_split(shuffled(cohort, rng), 2)]
+    found: list[Score] = []
+    for training, held_out in [halves] if slow else [halves, halves[::-1]]:
+        synthetic = fit(training).sample(len(held_out), seed=_seed(rng))
+        found += _realism(synthetic, held_out, training, rng)
+        found += _utility(fit, synthetic, held_out, training, 0 if slow else SMALL_REPEATS, rng)
+    return tabulate(found)
+
+
+def evaluate_stored(cohort: Cohort, template: Samples, seed: int = 0) -> pd.DataFrame:
+    """The scores that need no training subjects, for a generator that was fitted to other subjects than these."""
+    rng = np.random.default_rng(seed)
+    drawn = template.sample(len(cohort), seed=_seed(rng))
+    shared = Cohort(drawn.participants, {view: drawn.views[view] for view in cohort.views}, drawn.regions)
+    return tabulate(_realism(shared, cohort.subset(shuffled(cohort, rng)), None, rng))
