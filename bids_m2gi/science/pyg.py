@@ -49,7 +49,7 @@ def to_graphs(cohort: Cohort, view: str | None = None, density: float = 0.2) -> 
                 "edge_weight": kept,
                 "present": torch.as_tensor(regions_present(matrix)),
                 "y": torch.tensor([numbers.get(group, UNLABELLED)]),
-                "participant_id": person["participant_id"],
+                "participant_id": person.get("participant_id", "n/a"),
                 "group": group if group in numbers else "n/a",
                 "view": view,
                 "synthetic": str(person.get("synthetic")).lower() == "true",

@@ -14,6 +14,7 @@ from bids_m2gi.science.augment import scores
 from bids_m2gi.science.augment.baseline import log_euclidean
 from bids_m2gi.science.augment.networks import restrict
 from bids_m2gi.science.augment.utility import utility
+from bids_m2gi.science.cbt.fit import by_label
 from bids_m2gi.science.graphs.weights import regions_present
 
 FEWEST = {
@@ -53,7 +54,7 @@ class Score(NamedTuple):
 
 def shuffled(cohort: Cohort, rng: np.random.Generator) -> np.ndarray:
     """The rows in a random order, of which any first few hold the groups in their proportions."""
-    rows = np.argsort(cohort.participants["participant_id"].to_numpy(str), kind="stable")
+    rows = by_label(cohort)
     strata = [rows[np.isin(rows, members)] for members in cohort.groups.values()]
     strata.append(rows[~np.isin(rows, np.concatenate([rows[:0], *strata]))])
     places = np.concatenate([(np.arange(len(stratum)) + 0.5) / max(len(stratum), 1) for stratum in strata])

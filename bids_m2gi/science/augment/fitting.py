@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from bids_m2gi.cohort import modality_of
 from bids_m2gi.science.augment.forms import Form
 from bids_m2gi.science.augment.networks import edges
 from bids_m2gi.science.augment.noise import fit_noise
-from bids_m2gi.science.augment.sampler import Block, Donors, Restorer, Sampler
+from bids_m2gi.science.augment.regression import Regression, coupling, fit_regression
+from bids_m2gi.science.augment.sampler import Donors, Restorer, Sampler
 from bids_m2gi.science.augment.views import Decoder, View
 
-PRIOR_SUBJECTS = 60
-"""The fresh noise's share is α = 60 / (n + 60): the fewer the subjects, the less their own deviations are trusted."""
 SUBJECTS_PER_STYLE = 15
 MOST_STYLES = 6
 PARTNERS = 4
@@ -98,34 +97,6 @@ def _design(training: Training, styles: Sequence[np.ndarray]) -> np.ndarray:
     return np.hstack([basis, components[:, :count]]).astype(np.float32)
 
 
-@dataclass(frozen=True)
-class Regression:
-    """Splits any columns of the subjects' values into what their styles predict, factors, and fresh variance."""
-
-    design: np.ndarray
-    mixing: np.ndarray
-    """(n, n): from deviations to factors."""
-    fresh: float
-    """α over the degrees of freedom."""
-
-    def split(self, values: np.ndarray) -> tuple[Block, np.ndarray, np.ndarray]:
-        """The block for (n, d) values, their deviations, and the (d,) variances that are left to fresh noise."""
-        coefficients = self.design.T @ values
-        deviations = values - self.design @ coefficients
-        variances = self.fresh * np.einsum("nd,nd->d", deviations, deviations)
-        return Block(coefficients, self.mixing @ deviations), deviations, variances
-
-
-def _regression(design: np.ndarray, extremes: np.ndarray, rng: np.random.Generator) -> Regression:
-    """Each deviation is scaled to the same length, so that no outlier dominates. A rotation then mixes the people."""
-    count = len(design)
-    share, freedom = PRIOR_SUBJECTS / (count + PRIOR_SUBJECTS), max(count - design.shape[1], 1)
-    lengths = extremes.clip(min=extremes.mean() / 2 + 1e-20)
-    rotation = np.linalg.qr(rng.standard_normal((count, count)))[0]
-    mixing = rotation * np.sqrt((1 - share) / freedom * np.square(lengths).mean()) / lengths
-    return Regression(design, mixing.astype(np.float32), share / freedom)
-
-
 def _decoded(views: Sequence[View], decode: Decoder, cbts: np.ndarray) -> dict[str, np.ndarray]:
     """What each view's coordinates are predicted from: {view: (n, d)}."""
     parts: dict[str, list[np.ndarray]] = {view.name: [] for view in views}
@@ -136,34 +107,43 @@ def _decoded(views: Sequence[View], decode: Decoder, cbts: np.ndarray) -> dict[s
     return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
 
 
-def _restorer(form: Form, measured: Measured, decoded: np.ndarray, pilot: np.ndarray, fit: Regression) -> Restorer:
+def _restorer(
+    form: Form, measured: Measured, decoded: np.ndarray, pilot: np.ndarray, fit: Regression, layer: int
+) -> Restorer:
     """One view's residual model. `pilot` holds decodings of the CBT's fresh noise: the view adds what that lacks."""
-    _, predictors, variances = fit.split(decoded)
+    predictors = fit.deviations(decoded)
     squares = np.square(predictors).sum(axis=0)
     slope = (predictors * measured.coordinates).sum(axis=0) / (squares + 1e-4 * squares.mean() + 1e-20)
     slope = slope.clip(min=0)
-    block, deviations, left = fit.split(measured.coordinates - slope * decoded)
-    explained = slope**2 * variances
+    block, replaced = fit.split(measured.coordinates - slope * decoded)
+    explained = slope**2 * np.square(fit.replaced @ predictors).sum(axis=0)
     carried = (slope**2 * pilot.var(axis=0, ddof=1)).sum() / (explained.sum() + 1e-20)
-    noise = fit_noise(form.to_noise(deviations), form.to_noise(left + max(1 - carried, 0) * explained))
-    return Restorer(slope, block, noise, measured.donors)
+    noise = fit_noise(form.to_noise(replaced), form.to_noise(max(1 - carried, 0) * explained))
+    return Restorer(layer, slope, block, noise, measured.donors)
 
 
 def fit_sampler(views: Sequence[View], training: Training, decode: Decoder) -> Sampler:
-    """The default generator's parameters, in closed form."""
-    rng = np.random.default_rng(0)
+    """The default generator's parameters, in closed form. The CBTs have a layer for each modality, by name, or one."""
+    rng, cbts = np.random.default_rng(0), training.cbts
+    modalities = sorted({modality_of(view.name) for view in views})
+    layers = {view.name: modalities.index(modality_of(view.name)) % cbts.shape[1] for view in views}
     measured = {view.name: _measure(view, training) for view in views}
     squares = [np.square(part.donors.distances) for part in measured.values()]
-    extremes = np.sqrt(np.mean([square / (square.mean() + 1e-20) for square in squares], axis=0))
-    fit = _regression(_design(training, [part.style for part in measured.values()]), extremes, rng)
+    extremes = np.mean([square / (square.mean() + 1e-20) for square in squares], axis=0)
 
-    cbts = training.cbts
-    block, deviations, variances = fit.split(cbts.reshape(len(cbts), -1))
-    noise = fit_noise(deviations.reshape(cbts.shape), variances.reshape(cbts.shape[1:]))
+    design = _design(training, [part.style for part in measured.values()])
+    rotation = np.linalg.qr(rng.standard_normal((len(cbts), len(cbts))))[0]
+    fits = [
+        fit_regression(design, [measured[name].coordinates for name in layers if layers[name] == layer], rotation)
+        for layer in range(cbts.shape[1])
+    ]
+    blocks, replaced = zip(*(fit.split(cbts[:, i].reshape(len(cbts), -1)) for i, fit in enumerate(fits)), strict=True)
+    noise = fit_noise(np.stack(replaced, axis=1).reshape(cbts.shape))
+
     decoded = _decoded(views, decode, cbts)
     pilot = _decoded(views, decode, cbts.mean(axis=0) + noise.draw(rng, 2 * BATCH))
     restorers = {
-        view.name: _restorer(view.form, measured.pop(view.name), decoded.pop(view.name), pilot[view.name], fit)
-        for view in views
+        name: _restorer(view.form, measured.pop(name), decoded.pop(name), pilot[name], fits[layer], layer)
+        for view, (name, layer) in zip(views, layers.items(), strict=True)
     }
-    return Sampler(fit.design, training.groups, extremes, block, noise, restorers)
+    return Sampler(design, training.groups, extremes, coupling(fits), list(blocks), noise, restorers)

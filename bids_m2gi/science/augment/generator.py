@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, tee
 from numbers import Integral
 from typing import Any
 
@@ -20,6 +20,7 @@ from bids_m2gi.science.augment.paper import PaperSampler, fit_paper
 from bids_m2gi.science.augment.sampler import Block, Donors, Restorer, Sampler
 from bids_m2gi.science.augment.state import flatten, rebuild
 from bids_m2gi.science.augment.views import Decoder, View, measure_view
+from bids_m2gi.science.cbt.fit import by_label
 
 VERSION = 1
 PREFIX = "sub-synthetic"
@@ -74,10 +75,12 @@ class Generator:
     def _batches(self, n: int, decode: Decoder, shares: np.ndarray, rng: np.random.Generator) -> Iterator[Cohort]:
         donors = self._donors(shares, rng)
         size = int(np.clip(BATCH_ENTRIES // sum(view.mean.size for view in self.views), 1, 32))
-        for start in range(0, n, size):
-            chosen = np.fromiter(islice(donors, min(size, n - start)), int)
+        starts = range(0, n, size)
+        batches, same = tee(np.fromiter(islice(donors, min(size, n - start)), int) for start in starts)
+        draws = self.sampler.draws(self.views, decode, same, rng)
+        for start, chosen in zip(starts, batches, strict=True):
             with threadpool_limits(1):  # ranking magnifies the rounding that varies with the number of threads
-                drawn = self.sampler.draw(self.views, decode, chosen, rng)
+                drawn = next(draws)
             labels = [f"{PREFIX}{start + i + 1:0{max(4, len(str(n)))}d}" for i in range(len(chosen))]
             table = pd.DataFrame({"participant_id": labels, "synthetic": True})
             if self.shares:
@@ -113,9 +116,9 @@ def restore_generator(arrays: Mapping[str, np.ndarray], meta: Mapping[str, Any])
         raise DataError(f"The stored generator is damaged ({error!r}). {remedy}") from error
 
 
-def _training_rows(cohort: Cohort, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _training_rows(cohort: Cohort, groups: np.ndarray) -> np.ndarray:
     """The rows in the order of their labels; of too many, a random choice in the groups' proportions."""
-    rows = rows[np.argsort(cohort.participants["participant_id"].to_numpy(str)[rows], kind="stable")]
+    rows = by_label(cohort)
     size = sum(len(names) ** 2 // 2 for names in cohort.regions.values())
     share = np.clip(TRAINING_EDGES // max(size, 1), *TRAINING_SUBJECTS) / len(rows)
     rng, chosen = np.random.default_rng(0), []
@@ -136,7 +139,7 @@ def fit_generator(cohort: Cohort, cbts: np.ndarray, decode: Decoder, model: str 
     groups = np.full(len(cohort), len(members))
     for number, rows in enumerate(members.values()):
         groups[rows] = number
-    rows = _training_rows(cohort, groups, np.arange(len(cohort)))
+    rows = _training_rows(cohort, groups)
     pools = groups[rows] == np.arange(groups.max() + 1)[:, None]
     pools[pools.sum(axis=1) < FEWEST_IN_GROUP] = True
     views = [measure_view(name, cohort.views[name], rows) for name in sorted(cohort.views)]

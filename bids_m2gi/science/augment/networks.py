@@ -54,6 +54,12 @@ def with_spectrum(vectors: np.ndarray, values: np.ndarray) -> np.ndarray:
     return (vectors * values[..., None, :]) @ vectors.swapaxes(-1, -2)
 
 
+def square_root(matrices: np.ndarray) -> np.ndarray:
+    """The symmetric root of positive semi-definite matrices."""
+    values, vectors = np.linalg.eigh(matrices)
+    return with_spectrum(vectors, np.sqrt(values.clip(min=0)))
+
+
 def clipped_correlation(matrices: np.ndarray, floor: float = 0.0) -> np.ndarray:
     """A correlation matrix near a symmetric one: eigenvalues raised to `floor`, then the diagonal scaled to 1."""
     values, vectors = np.linalg.eigh(matrices)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,20 +24,23 @@ class PaperSampler:
         """A donor lends nothing but its group, so any order will do."""
         return members
 
-    def draw(
-        self, views: Sequence[View], decode: Decoder, donors: np.ndarray, rng: np.random.Generator
-    ) -> dict[str, np.ndarray]:
-        """A subject in each donor's group. The noise is Gaussian, with the mean and SD of the layer's edges."""
-        templates = self.templates[self.groups[donors]]
-        weights = edges(templates)
-        noise = rng.normal(weights.mean(axis=-1, keepdims=True), weights.std(axis=-1, keepdims=True), weights.shape)
-        size = templates.shape[-1]
-        cbts = from_edges((weights + noise) / 2, size) + templates * np.eye(size)
-        decoded = decode(cbts.astype(np.float32))
-        return {
-            view.name: np.stack([view.form.nearest(matrix) for matrix in view.narrow(decoded[view.name]).astype(float)])
-            for view in views
-        }
+    def draws(
+        self, views: Sequence[View], decode: Decoder, batches: Iterable[np.ndarray], rng: np.random.Generator
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """For each batch of donors, a subject in each donor's group, moved to the nearest valid networks."""
+        for donors in batches:
+            decoded = decode(perturbed(self.templates[self.groups[donors]], rng))
+            yield {
+                view.name: np.stack(list(map(view.form.nearest, view.narrow(decoded[view.name]).astype(float))))
+                for view in views
+            }
+
+
+def perturbed(templates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each of the (…, r1, r1) templates averaged with Gaussian noise that has the mean and SD of its edges."""
+    weights, size = edges(templates), templates.shape[-1]
+    noise = rng.normal(weights.mean(axis=-1, keepdims=True), weights.std(axis=-1, keepdims=True), weights.shape)
+    return (from_edges((weights + noise) / 2, size) + templates * np.eye(size)).astype(np.float32)
 
 
 def fit_paper(cbts: np.ndarray, groups: np.ndarray, pools: np.ndarray) -> PaperSampler:

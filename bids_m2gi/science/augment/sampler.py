@@ -3,22 +3,24 @@
 A synthetic subject has a real *donor* in its group, whose style s (a few numbers that sum up its profiles) it shares.
 Its CBT z and each view's residual e_v are drawn from one Gaussian,
 
-    (z, e_1, e_2, …) = s B + √(1 − α) w F + √α fresh noise,        w ~ N(0, I).
+    (z, e_1, e_2, …) = s B + w F + fresh noise,        w ~ N(0, I).
 
-The factors F span the training subjects' deviations, and one w serves every view, so the views vary together as real
-ones do. The fresh noise keeps a draw from being a blend of a few people. A view's coordinates are then
+The factors F span the training subjects' deviations, and one w serves all the views of a modality, so that they vary
+together as real ones do. The modalities' w are as correlated as the data warrant. Fresh noise takes the place of what
+belongs to single people, so that a draw is no blend of a few of them. A view's coordinates are then
 `slope ∘ linear(decode(z)) + e_v`, which its form turns into a valid network with about the donor's profile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from bids_m2gi.science.augment.forms import Form, Profile, Target
-from bids_m2gi.science.augment.noise import Noise
+from bids_m2gi.science.augment.noise import Noise, balanced_rows
 from bids_m2gi.science.augment.views import Decoder, View
 
 BLEND = 0.5
@@ -28,12 +30,12 @@ GOLDEN = (5**0.5 - 1) / 2
 
 @dataclass(frozen=True)
 class Block:
-    """The d columns of the Gaussian that belong to the CBT, or to one view's residual."""
+    """The d columns of the Gaussian that belong to a layer of the CBT, or to one view's residual."""
 
     coefficients: np.ndarray
     """B, (styles, d)."""
     factors: np.ndarray
-    """√(1 − α) F, (m, d)."""
+    """F, (n, d)."""
 
     def draw(self, styles: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return styles @ self.coefficients + weights @ self.factors
@@ -68,6 +70,7 @@ class Donors:
 class Restorer:
     """From one view's decoded networks to whole ones."""
 
+    layer: int
     slope: np.ndarray
     """(coordinates,)."""
     residual: Block
@@ -85,7 +88,9 @@ class Sampler:
     """(n,): each donor's group."""
     extremes: np.ndarray
     """(n,): how far each donor is from its group's mean, over all views."""
-    cbt: Block
+    coupling: np.ndarray
+    """(layers, layers): the root of the correlation between the layers' w."""
+    layers: list[Block]
     noise: Noise
     restorers: dict[str, Restorer]
 
@@ -94,20 +99,25 @@ class Sampler:
         ranked = members[np.argsort(self.extremes[members], kind="stable")]
         return ranked[np.argsort((rng.random() + GOLDEN * np.arange(len(ranked))) % 1)]
 
-    def draw(
-        self, views: Sequence[View], decode: Decoder, donors: np.ndarray, rng: np.random.Generator
-    ) -> dict[str, np.ndarray]:
-        """One subject for each donor: {view: (donors, kept, kept)}."""
-        styles = self.styles[donors]
-        weights = rng.standard_normal((len(donors), len(self.cbt.factors)), np.float32)
-        fresh = self.noise.draw(rng, len(donors))
-        decoded = decode(self.cbt.draw(styles, weights).reshape(fresh.shape) + fresh)
-        drawn = {}
-        for view in views:
-            restorer, form = self.restorers[view.name], view.form
-            coordinates = restorer.slope * form.linear(view.narrow(decoded[view.name]))
-            coordinates += restorer.residual.draw(styles, weights)
-            coordinates += form.from_noise(restorer.noise.draw(rng, len(donors)))
-            targets = [restorer.donors.target(form, donor, self.groups[donor], rng) for donor in donors]
-            drawn[view.name] = np.stack(list(map(form.realise, coordinates.astype(np.float64), targets)))
-        return drawn
+    def draws(
+        self, views: Sequence[View], decode: Decoder, batches: Iterable[np.ndarray], rng: np.random.Generator
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """For each batch of donors, a subject for each donor: {view: (donors, kept, kept)}."""
+        streams = [balanced_rows(len(self.styles), rng) for _ in self.layers]
+        for donors in batches:
+            styles = self.styles[donors]
+            weights = np.tensordot(self.coupling, [list(islice(rows, len(donors))) for rows in streams], 1)
+            cbts = np.stack([layer.draw(styles, own) for layer, own in zip(self.layers, weights, strict=True)], axis=1)
+            fresh = self.noise.draw(rng, len(donors))
+            decoded = decode(cbts.reshape(fresh.shape) + fresh)
+            yield {view.name: self._restore(view, decoded[view.name], donors, weights, rng) for view in views}
+
+    def _restore(
+        self, view: View, decoded: np.ndarray, donors: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        restorer, form = self.restorers[view.name], view.form
+        coordinates = restorer.slope * form.linear(view.narrow(decoded))
+        coordinates += restorer.residual.draw(self.styles[donors], weights[restorer.layer])
+        coordinates += form.from_noise(restorer.noise.draw(rng, len(donors)))
+        targets = [restorer.donors.target(form, donor, self.groups[donor], rng) for donor in donors]
+        return np.stack(list(map(form.realise, coordinates.astype(np.float64), targets)))

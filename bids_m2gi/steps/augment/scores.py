@@ -1,0 +1,95 @@
+"""Writes `augmentation_scores.tsv`, and warns of synthetic networks that do not pass for real ones."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.cohort import Cohort
+from bids_m2gi.dataset.naming import group_file
+from bids_m2gi.dataset.study import Study
+from bids_m2gi.dataset.template_file import ARRAYS
+from bids_m2gi.errors import Skipped
+from bids_m2gi.job import Run
+from bids_m2gi.science.augment.evaluation import evaluate, evaluate_stored, shuffled
+from bids_m2gi.science.augment.scores import TARGETS
+from bids_m2gi.science.cbt.sizes import is_whole_brain
+from bids_m2gi.science.cbt.template import train_template
+from bids_m2gi.steps.template.stored import read_template
+from bids_m2gi.steps.template.subjects import in_order_of
+
+COLUMNS = {
+    "view": "The kind of network, or all for a score that uses every view.",
+    "other_view": "The second view of an agreement.",
+    "source": (
+        "Whose networks are compared with held-out real ones: synthetic (m2gi's), real (the training subjects: the "
+        "ceiling) or baseline (a log-Euclidean Gaussian). For utility, what the classifier was trained on: real, "
+        "synthetic or both."
+    ),
+    "metric": "The score; see Metrics.",
+    "value": "Its mean over the held-out halves, or n/a.",
+    "n": "The held-out subjects behind it, in the smaller half.",
+    "note": "Why the value is n/a, or which targets were missed.",
+}
+METRICS = {
+    "kl_divergence": "The paper's KL divergence between the histograms of real and generated edge weights, in nats.",
+    "euclidean_distance": "The paper's mean Euclidean distance between generated and real networks' edges.",
+    "valid": "The share that are networks of their kind.",
+    "variance": "Summed edge variance, generated over real.",
+    "coverage": "The share of real subjects with a generated one nearer than their fifth real neighbour.",
+    "novelty": "Median distance to the nearest training subject, generated over real.",
+    "auc": "Of extra trees that tell generated from real by eigenvalues, edge quantiles, strengths and triangles.",
+    "passed": "1 if valid, variance, coverage, novelty and auc are all within Targets, and 0 if any is outside.",
+    "agreement": "How far subjects who are alike in view are alike in other_view, as a correlation over pairs.",
+    "utility_small": "The AUC of classifying held-out subjects' groups, from 10 real subjects a group.",
+    "utility_full": "The AUC of classifying held-out subjects' groups, from the whole training half.",
+}
+PROTOCOLS = {
+    "both": "a template and generator were refitted to each half of {n} subjects and compared with the other half",
+    "one": "a template and generator were refitted to one half of {n} subjects and compared with the other half",
+    "stored": "the stored generator was compared with {n} subjects of this study",
+}
+
+
+def _subjects(run: Run, views: list[str], most: int) -> Cohort:
+    """At most `most` of the subjects who have any of these views, in the groups' proportions."""
+    study = run.study
+    holders = {subject for view in views for subject in study.networks[view]}
+    everyone = Cohort(study.participants, {}).subset(study.participants["participant_id"].isin(holders))
+    chosen = everyone.subset(np.sort(shuffled(everyone, np.random.default_rng(run.seed))[:most]))
+    return Study(study.root, replace(study.roster, participants=chosen.participants)).load(views)
+
+
+def _report(run: Run, table: pd.DataFrame) -> None:
+    verdicts = table[(table["source"] == "synthetic") & (table["metric"] == "passed")]
+    failed = verdicts[verdicts["value"] == 0]
+    if len(failed):
+        reasons = " ".join(f"{view}: {note}" for view, note in zip(failed["view"], failed["note"], strict=True))
+        run.warn(
+            f"The synthetic networks do not pass for real ones, as judged on {failed['n'].min()} held-out subjects. "
+            f"{reasons} See group/augmentation_scores.tsv before using them."
+        )
+    elif verdicts["value"].isna().any():
+        run.note("The synthetic networks have no verdict yet: some scores are n/a in group/augmentation_scores.tsv.")
+
+
+def write(run: Run, most: int, refit: bool) -> None:
+    """Score the template's way of generating, refitted to halves of the subjects; or else the stored generator."""
+    template = read_template(run.study.root)
+    views = [view for view in template.view_names if view in run.study.networks and (refit or is_whole_brain(view))]
+    if not views:
+        raise Skipped("no subject has the template's views, so the synthetic networks cannot be scored")
+    cohort, slow = _subjects(run, views, most), template.model.name == "paper"
+    if refit:
+        recipe = replace(template.recipe, device=run.device if slow else "cpu")
+        table = evaluate(cohort, lambda training: train_template(training, recipe), run.seed, slow)
+    else:
+        table = evaluate_stored(in_order_of(template, cohort), template, run.seed)
+    protocol = PROTOCOLS[("one" if slow else "both") if refit else "stored"].format(n=len(cohort))
+    sidecar = {"Sources": [ARRAYS], "Model": template.model.name, "Protocol": protocol, "Seed": run.seed}
+    rounded = table.assign(value=[float(f"{value:.5g}") for value in table["value"]])
+    run.out.table(
+        group_file("augmentation_scores.tsv"), rounded, COLUMNS, {**sidecar, "Targets": TARGETS, "Metrics": METRICS}
+    )
+    _report(run, table)
+    run.methods(f"To score the synthetic networks' validity, variance, coverage, novelty and realism, {protocol}.")
