@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bids_m2gi.science.preprocessing.antspy import syn, without_bias
+from bids_m2gi.science.preprocessing.antspy import syn
 from bids_m2gi.science.preprocessing.extraction import extract_brain
 from bids_m2gi.science.preprocessing.linear import Comparison, Scale
 from bids_m2gi.science.preprocessing.quality import checked, dice
 from bids_m2gi.science.preprocessing.search import RIM, locate
+from bids_m2gi.science.preprocessing.shading import without_bias
 from bids_m2gi.science.preprocessing.tissues import Brain, segment
 from bids_m2gi.science.preprocessing.transforms import moved
 from bids_m2gi.science.preprocessing.volume import Volume
@@ -41,7 +42,7 @@ def preprocess_anatomy(head: Volume, template: Brain) -> Anatomy:
     rough = template.coarsened(2 * float(template.t1w.spacing.min()))
     first = syn(rough.t1w, rough.mask.dilated(RIM).data, head, linear, fine_steps=8, stiffness=0.25)
     guess = template.pulled(head, first.to_template)
-    t1w = without_bias(head, guess.mask)
+    t1w = without_bias(head, guess)
     mask = extract_brain(t1w, guess)
 
     stripped = t1w.holding(t1w.data * mask.data)

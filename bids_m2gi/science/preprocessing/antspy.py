@@ -13,7 +13,6 @@ from bids_m2gi.science.preprocessing.transforms import moved
 from bids_m2gi.science.preprocessing.volume import Volume
 from bids_m2gi.science.preprocessing.warp import Normalisation, Warp
 
-BIAS_VOXEL = 5.0
 BIAS_SPLINE_DISTANCE = 200
 COARSEST_WARP = 12.0  # mm
 COARSE_STEPS = 25
@@ -31,21 +30,17 @@ def _image(data: np.ndarray, grid: Volume) -> Any:
     return _ants().from_numpy(np.ascontiguousarray(data, np.float32), spacing=tuple(grid.spacing.tolist()))
 
 
-def without_bias(image: Volume, brain: Volume) -> Volume:
-    """The image divided by the smooth field that N4 (Tustison et al. 2010) finds within the brain."""
-    coarse = image.coarsened(BIAS_VOXEL)
-    inside = (brain.at(coarse.points()) > 0.5) & (coarse.data > 0)
+def n4_field(image: Volume, mask: np.ndarray) -> np.ndarray:
+    """The multiplicative bias that N4 (Tustison et al. 2010) finds within the mask."""
     field = _ants().n4_bias_field_correction(
-        _image(coarse.data, coarse),
-        mask=_image(inside, coarse),
+        _image(image.data, image),
+        mask=_image(mask, image),
         shrink_factor=1,
         convergence={"iters": [30, 30, 20], "tol": 1e-6},
         spline_param=BIAS_SPLINE_DISTANCE,
         return_bias_field=True,
     )
-    field = field.numpy() / np.median(field.numpy()[inside])
-    field = np.clip(field, field[inside].min(), field[inside].max())  # splines run wild away from their data
-    return image.holding(image.data / coarse.holding(field).extended_at(image.points()))
+    return field.numpy()
 
 
 def syn(

@@ -9,7 +9,7 @@ from bids_m2gi.science.preprocessing.volume import Volume, largest_part
 REACH = 3.0  # mm: how far outside the template's surface the brain may lie
 CORE_DEPTH = 10.0  # mm: deeper than this is brain, however dark
 BRIDGE_RADIUS = 2.5  # mm: thinner links (meninges, nerves) are cut
-SULCUS_RADIUS = 4.0  # mm: narrower clefts are filled
+SULCUS_RADIUS = 3.0  # mm: narrower clefts are filled
 
 
 def extract_brain(t1w: Volume, guess: Brain) -> Volume:
@@ -23,6 +23,6 @@ def extract_brain(t1w: Volume, guess: Brain) -> Volume:
     solid = t1w.holding(largest_part(solid | (depth > CORE_DEPTH))).dilated(BRIDGE_RADIUS).data
     # The opening also takes thin gyri and folia, which come back where the template has brain.
     brain = t1w.holding(largest_part(solid | (tissue & (depth > 1))))
-    rim = min(1.0, float(t1w.spacing.min()))
-    closed = brain.dilated(SULCUS_RADIUS).eroded(SULCUS_RADIUS - rim)
+    rim = max(1.0, float(t1w.spacing.min()) / 2)  # the voxels that are part cortex and part fluid
+    closed = brain.dilated(SULCUS_RADIUS + rim).eroded(SULCUS_RADIUS)
     return t1w.holding(ndimage.binary_fill_holes(closed.data))

@@ -65,6 +65,11 @@ class Volume:
         data = ndimage.affine_transform(self.blurred_to(size).data, to_old, output_shape=shape, order=1, mode="nearest")
         return Volume(data, self.affine @ to_old)
 
+    def thinned(self, step: ArrayLike) -> "Volume":
+        """Every `step`-th voxel, from the first."""
+        steps = np.broadcast_to(step, 3)
+        return Volume(self.data[tuple(slice(None, None, n) for n in steps)], self.affine @ np.diag([*steps, 1]))
+
     def cropped(self, points: np.ndarray, margin: float) -> "Volume":
         """The part of the image within `margin` of the box around the (3, n) points."""
         indices, reach = self.indices(points), margin / self.spacing

@@ -92,7 +92,7 @@ def _through_t1w(run: Run, source: Entities, reference: Volume, grid: Grid) -> P
     displacement, warp_grid = read_warp(out.root / anat_file(source["sub"], WARP_ENDING))
     placement, matrix = place_by_t1w(reference, brain, Warp(displacement, warp_grid.affine), empty(grid))
     write_matrices(out, name("from-boldref_to-T1w_mode-image_desc-coreg_xfm.txt"), [matrix])
-    half = Volume(brain.t1w.data[::2, ::2, ::2], brain.t1w.affine @ np.diag([2, 2, 2, 1]))
+    half = brain.t1w.thinned(2)
     write_scaled(out, name("boldref.nii.gz", space="T1w"), reference.at(moved(matrix, half.points())), grid_of(half))
     return placement
 
