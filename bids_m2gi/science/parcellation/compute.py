@@ -22,6 +22,7 @@ class Compute:
     """A device, and a pool whose threads each run whole blocks of work. Make one with `computing`."""
 
     device: torch.device
+    threads: int = 1
     pool: ThreadPoolExecutor | None = None
 
     @property
@@ -60,8 +61,9 @@ def computing(device: str = "cpu", threads: int = 1) -> Iterator[Compute]:
     torch.set_num_threads(1)
     try:
         with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            yield Compute(torch.device(device), pool if threads > 1 else None)
+            yield Compute(torch.device(device), threads, pool if threads > 1 else None)
     finally:
+        torch.cuda.empty_cache()  # the next job on the card may be in another process
         torch.set_num_threads(caller_threads)
         for backend, precision in zip(backends, precisions, strict=True):
             backend.fp32_precision = precision
@@ -72,11 +74,6 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
     if _ONEDNN and left.device.type == "cpu":
         return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
     return left @ right.T
-
-
-def spans(length: int, step: int) -> list[slice]:
-    """Consecutive slices of at most `step` that cover `range(length)`."""
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def membership(labels: Tensor, k: int) -> Tensor:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_m2gi.science.parcellation.compute import Compute, inner, spans
-from bids_m2gi.science.parcellation.series import Person, UnitRows, unit_rows
-from bids_m2gi.science.parcellation.sizes import PEOPLE_AT_ONCE, TILE
+from bids_m2gi.science.parcellation.compute import Compute, inner
+from bids_m2gi.science.parcellation.normalising import UnitRows, unit_rows
+from bids_m2gi.science.parcellation.series import Person
+from bids_m2gi.science.parcellation.sizes import PEOPLE_AT_ONCE, TILE, spans
 
 LARGEST_R = 1 - 1e-6
 CPU_ROWS = 256  # a block of this many seeds stays in the cache while several people are added to it
@@ -38,7 +39,8 @@ def fisher_tiles(
             averages = [np.flatnonzero(members[:, i]).tolist() for i in used[chunk]]
             compute.blocks(partial(_add_z, sums, loaded, averages), blocks)
             present += [person.present for person in loaded]
-        compute.blocks(partial(_finish, sums, taking_part, torch.stack(present)), blocks)
+            del loaded
+        compute.blocks(partial(_finish, sums, taking_part, torch.stack(present).float()), blocks)
         yield span, sums
 
 
@@ -60,6 +62,7 @@ def _add_z(sums: Tensor, loaded: list[UnitRows], averages: list[list[int]], rows
 
 def _finish(sums: Tensor, members: Tensor, present: Tensor, rows: slice) -> None:
     """From sums of z to mean r. A missing voxel added z = 0, and is left out of the count."""
-    seeds, targets = present[:, rows].T.float(), present[:, sums.shape[1] :].T.float()
+    seeds, targets = present[:, rows].T, present[:, sums.shape[1] :].T.contiguous()
     for total, member in zip(sums, members, strict=True):
-        total[rows].div_(inner(seeds * member, targets)).tanh_()
+        halved_counts = inner(seeds * (member / 2), targets)
+        total[rows].div_(halved_counts).sigmoid_().mul_(2).sub_(1)  # tanh x = 2 σ(2x) − 1, in a fifth of the time

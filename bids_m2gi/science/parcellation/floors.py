@@ -11,7 +11,7 @@ from bids_m2gi.science.parcellation.search import Effort, search
 def coordinates_atlas(layout: Layout, k: int, seed: int, compute: Compute) -> np.ndarray:
     """K-means on the voxels' coordinates alone: labels from 0."""
     points = compute.tensor(layout.coordinates - layout.coordinates.mean(axis=0), torch.float32)
-    return search(points, k, Effort(10, 1, 1), np.random.default_rng([seed, k]))[0].cpu().numpy().astype(np.int16)
+    return search(points, k, Effort(starts=10), np.random.default_rng([seed, k]))[0].cpu().numpy().astype(np.int16)
 
 
 def random_atlas(layout: Layout, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

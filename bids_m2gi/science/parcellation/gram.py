@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_m2gi.science.parcellation.compute import Compute, inner, spans
-from bids_m2gi.science.parcellation.sizes import PANEL, TILE, gram_entries
+from bids_m2gi.science.parcellation.compute import Compute, inner
+from bids_m2gi.science.parcellation.sizes import PANEL, TILE, gram_entries, spans
 
 
 class Gram:
@@ -62,8 +62,13 @@ class Gram:
             distances[rows, : rows.stop] = panel
             for columns in spans(rows.start, PANEL if self.compute.on_cpu else len(lengths)):
                 distances[columns, rows] = panel[:, columns].T
-        self.values, self.panels = self.values.new_empty(0), []
+        self.release()
         return distances
+
+    def release(self) -> Tensor:
+        """Hand over `values`, so that their memory is freed with the last use of them."""
+        values, self.values, self.panels = self.values, self.values.new_empty(0), []
+        return values
 
 
 def _centred(tile: Tensor) -> Tensor:

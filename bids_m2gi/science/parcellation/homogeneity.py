@@ -4,17 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_m2gi.science.parcellation.compute import Compute, inner, membership, spans
-from bids_m2gi.science.parcellation.series import UnitRows
+from bids_m2gi.science.parcellation.compute import Compute, inner, membership
+from bids_m2gi.science.parcellation.normalising import UnitRows
+from bids_m2gi.science.parcellation.sizes import spans
 
-FIT_METRICS = ("homogeneity", "weighted_homogeneity", "silhouette")
 CPU_BLOCK, GPU_BLOCK = 2**20, 2**26  # values
 
 
 def fit_scores(person: UnitRows, labels: Tensor, k: int, compute: Compute) -> np.ndarray:
-    """(atlases, 3), in the order of FIT_METRICS, for labels (atlases, voxels) below k. −1 is outside the atlas.
+    """Homogeneity, weighted homogeneity and silhouette, (atlases, 3), of labels (atlases, voxels) below k.
 
-    Voxels that the person lacks are left out. Runs are scored one by one, and the scores averaged with their weights.
+    Voxels labelled −1, and those that the person lacks, are left out. The runs' scores are averaged by their weights.
     """
     step = max(1, (CPU_BLOCK if compute.on_cpu else GPU_BLOCK) // (k * labels.shape[1]))
     columns = [run.T.contiguous() for run in person.runs]

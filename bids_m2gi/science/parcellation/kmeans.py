@@ -6,31 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_m2gi.science.parcellation.compute import Compute, inner, membership, spans
+from bids_m2gi.science.parcellation.compute import Compute, inner, membership
 from bids_m2gi.science.parcellation.search import MOST_STEPS, Effort, search
+from bids_m2gi.science.parcellation.sizes import spans
 
 
 def thorough(k: int) -> Effort:
     """For an atlas that is published."""
-    return Effort(starts=30, rounds=3, refined=8) if k <= 50 else Effort(starts=10, rounds=2, refined=3)
+    starts, rounds, refined = (30, 2, 6) if k <= 12 else (20, 3, 4) if k <= 50 else (10, 2, 2)
+    return Effort(starts, rounds, refined, from_ward=True)
 
 
 def brisk(k: int) -> Effort:
     """For one of the many atlases of resampled people."""
-    return Effort(starts=10, rounds=1, refined=1) if k <= 12 else Effort(starts=max(1, 100 // k), rounds=0, refined=1)
+    return Effort(starts=10, rounds=1) if k <= 12 else Effort(starts=max(1, 100 // k))
 
 
 def kmeans_labels(
     distances: Tensor, ks: Sequence[int], ward: np.ndarray, effort: Callable[[int], Effort], seed: int, compute: Compute
 ) -> np.ndarray:
-    """(len(ks), voxels) labels from 0. Ward's labels are one more start, so the inertia is never above Ward's."""
+    """(len(ks), voxels) labels from 0. `ward` holds Ward's, which also stand in if every start left a parcel empty."""
     components = {size: _components(distances, size, seed, compute) for size in {_dimensions(k) for k in ks}}
 
     def solve(index: int) -> np.ndarray:
         k = ks[index]
         found = search(components[_dimensions(k)], k, effort(k), np.random.default_rng([seed, k]))
-        labels, inertia = refine(distances, torch.cat([found, compute.tensor(ward[index : index + 1])]), k)
-        return labels[inertia.argmin()].cpu().numpy()
+        if effort(k).from_ward:
+            found = torch.cat([found, compute.tensor(ward[index : index + 1])])
+        labels, inertia = refine(distances, found, k)
+        return labels[inertia.argmin()].cpu().numpy() if inertia.min().isfinite() else ward[index]
 
     return np.stack(compute.blocks(solve, range(len(ks))))
 
@@ -64,7 +68,7 @@ def refine(distances: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
     Steps allow for a voxel's own pull on a centre (Hartigan's rule) for as long as that helps, and are Lloyd's after.
     """
     members = membership(labels, k)
-    sums = inner(members.flatten(0, 1), distances).view_as(members)
+    sums = inner(distances, members.flatten(0, 1)).T.contiguous().view_as(members)
     best, least = labels, sums.new_full((len(labels),), np.inf, dtype=torch.float64)
     hartigan = torch.ones_like(least, dtype=torch.bool)
     for _ in range(MOST_STEPS):

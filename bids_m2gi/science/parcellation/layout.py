@@ -13,10 +13,16 @@ class Layout:
     """The voxels of a 3D mask, in C order. `affine` takes their indices to millimetres, with x = 0 the midline."""
 
     def __init__(self, mask: np.ndarray, affine: np.ndarray) -> None:
-        self.affine = affine
+        self.affine, self.voxels = affine, np.flatnonzero(mask)
         self.coordinates = np.argwhere(mask) @ affine[:3, :3].T + affine[:3, 3]
         self.position = np.full(mask.shape, -1, dtype=np.int32)
         self.position[mask] = np.arange(len(self.coordinates))
+
+    def volume(self, values: np.ndarray) -> np.ndarray:
+        """The voxels' values in their places, with 0 around them."""
+        volume = np.zeros(self.position.shape, dtype=values.dtype)
+        volume.flat[self.voxels] = values
+        return volume
 
     @cached_property
     def edges(self) -> np.ndarray:

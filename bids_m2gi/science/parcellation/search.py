@@ -14,11 +14,16 @@ TOLERANCE = 1e-5  # of the total variance
 
 @dataclass(frozen=True)
 class Effort:
-    """How hard K-means tries: starts in a batch, further batches that vary the best one, and solutions refined."""
+    """How hard K-means tries."""
 
     starts: int
-    rounds: int
-    refined: int
+    """In each batch."""
+    rounds: int = 0
+    """Further batches, which vary the best solution so far."""
+    refined: int = 1
+    """The solutions that go on to the exact steps."""
+    from_ward: bool = False
+    """Whether Ward's labels go with them."""
 
 
 def search(points: Tensor, k: int, effort: Effort, rng: np.random.Generator) -> Tensor:

@@ -1,20 +1,8 @@
-"""Random halves of the people, and the sample of targets that their atlases are learnt from."""
+"""The sample of targets that the atlases of resampled people are learnt from."""
 
 import numpy as np
 
 SEED_EMPHASIS = 3  # a target inside the seed mask sets its neighbours apart, so it is sampled this much more often
-
-
-def random_halves(members: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Boolean (2, people): two disjoint halves of the members. The second has the odd one."""
-    first = random_subset(members, int(members.sum()) // 2, rng)
-    return np.stack([first, members & ~first])
-
-
-def random_subset(members: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    subset = np.zeros_like(members)
-    subset[rng.permutation(np.flatnonzero(members))[:size]] = True
-    return subset
 
 
 def sample_targets(indices: np.ndarray, is_seed: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,203 @@
+"""Atlases from 4D images, without BIDS."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.config import Parcellation, Parcels
+from bids_m2gi.dataset.atlases import BRODMANN
+from bids_m2gi.dataset.grids import Grid
+from bids_m2gi.dataset.images import read_volume
+from bids_m2gi.dataset.loose_images import Image, as_image, as_mask, common_grid, store_series
+from bids_m2gi.dataset.voxel_series import VoxelSeries
+from bids_m2gi.errors import DataError, UsageError
+from bids_m2gi.resources import available_cpus, available_mb, choose_device
+from bids_m2gi.science.parcellation.compute import computing
+from bids_m2gi.science.parcellation.design import (
+    EVERYONE,
+    MOST_PARCELS,
+    Design,
+    atlas_label,
+    draw_resamples,
+    well_covered,
+)
+from bids_m2gi.science.parcellation.layout import Layout
+from bids_m2gi.science.parcellation.learning import Learner
+from bids_m2gi.science.parcellation.parcels import describe, parcel_names, parcel_series
+from bids_m2gi.science.parcellation.results import Results
+from bids_m2gi.science.parcellation.scoring import score_people
+from bids_m2gi.science.parcellation.series import Series
+from bids_m2gi.science.parcellation.sizes import Footprint
+from bids_m2gi.science.parcellation.tables import evaluate
+
+
+@dataclass(frozen=True, eq=False)
+class Atlases(Mapping[str, nib.Nifti1Image]):
+    """The learnt atlases as label images, by the command line's labels: `atlases["allKmeans6"]`."""
+
+    images: dict[str, nib.Nifti1Image] = field(repr=False)
+    tables: dict[str, pd.DataFrame] = field(repr=False)
+    """Each atlas's parcels, as in `dseg.tsv`."""
+    scores: pd.DataFrame = field(repr=False)
+    """As `group/atlas_scores.tsv`."""
+    evidence: pd.DataFrame | None = field(repr=False)
+    """As `group/atlas_evidence.tsv`. It needs splits, and so do the stability maps."""
+    stability: dict[str, nib.Nifti1Image] = field(repr=False)
+    recommended: dict[str, dict[str, Any]] = field(repr=False)
+    """For each cohort: `atlas`, `method` and `k`, which may be None, and the `reason`."""
+
+    def __getitem__(self, label: str) -> nib.Nifti1Image:
+        return self.images[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.images)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __repr__(self) -> str:
+        return f"Atlases({', '.join(self)})"
+
+    def image(self, k: int, method: str = "kmeans", cohort: str = EVERYONE) -> nib.Nifti1Image:
+        return self[atlas_label(cohort, method, k)]
+
+    def time_series(self, run: Image, label: str, min_coverage: float = Parcels.min_coverage) -> pd.DataFrame:
+        """A run's mean series (volumes, parcels) on an atlas. Its `.corr()` is the run's matrix."""
+        image, labels = as_image(run, 4), np.asarray(self[label].dataobj)
+        common_grid([self[label], image])
+        rows = np.asarray(image.dataobj)[labels > 0].astype(float)
+        present = np.isfinite(rows).all(axis=1) & (rows != rows[:, :1]).any(axis=1)
+        values, _ = parcel_series(rows, present, labels[labels > 0] - 1, min_coverage)
+        return pd.DataFrame(values, columns=parcel_names(values.shape[1]))
+
+
+def parcellate(
+    series: Image | Sequence[Image | Sequence[Image]],
+    seed_mask: Image | np.ndarray,
+    target_mask: Image | np.ndarray,
+    n_parcels: int | Sequence[int] = Parcellation.n_parcels,
+    *,
+    groups: Sequence[str] | None = None,
+    spatial_weight: float = Parcellation.spatial_weight,
+    n_splits: int = 0,
+    split_targets: int | None = None,
+    mni: bool = True,
+    seed: int = 0,
+    device: str = "auto",
+    nprocs: int | None = None,
+    mem_mb: int | None = None,
+) -> Atlases:
+    """Learn K-means and Ward atlases of the seed voxels from their connectivity with the targets.
+
+    Args:
+        series: denoised 4D images or their paths, all on one grid: one for each subject, or a list of a subject's runs.
+            They are used as they are. A voxel that is constant or not finite is missing in that subject.
+        seed_mask, target_mask: 3D images or their paths, on any grid, or arrays on the grid of the series.
+        n_parcels: the values of k, from 2 to 200.
+        groups: each subject's group. The groups get their own atlases, beside those of `all`.
+        spatial_weight: the coordinates' share of the variance that is clustered.
+        n_splits: random splits into halves, for Dice, ARI, held-out scores, stability and a recommended k.
+        split_targets: as `--split-targets`.
+        mni: whether the images lie in MNI152 space, so that the parcels' Brodmann areas can be given.
+
+    The masks' voxels of each run are kept in the temporary folder meanwhile, and one run at a time in memory.
+    """
+    subjects = [[as_image(run, 4) for run in _listed(own)] for own in _listed(series)]
+    ks = _checked(subjects, n_parcels, spatial_weight, n_splits, split_targets, seed, device)
+    cohorts = _cohorts(groups, len(subjects))
+    design = Design([str(i) for i in range(len(subjects))], cohorts, ks, ks, draw_resamples(cohorts, n_splits, seed))
+    grid = common_grid([run for own in subjects for run in own])
+    seeds, targets = as_mask(seed_mask, grid, "seed_mask"), as_mask(target_mask, grid, "target_mask")
+    footprint = Footprint(int(seeds.sum()), max(sum(run.shape[3] for run in own) for own in subjects), max(ks))
+    mem_mb = _checked_memory(footprint, mem_mb or available_mb())
+    threads = footprint.threads_within(mem_mb, nprocs or available_cpus())
+    with tempfile.TemporaryDirectory(prefix="m2gi-") as folder, computing(choose_device(device), threads) as compute:
+        stored = [[store_series(run, seeds | targets, grid, Path(folder)) for run in own] for own in subjects]
+        layout, targets = _covered(stored, cohorts, seeds, targets, grid, max(ks))
+        people = [[Series(run.read, run.n_volumes) for run in own] for own in stored]
+        learner = Learner(people, design, layout, targets, footprint, spatial_weight, seed, compute, mem_mb)
+        results = _learn(learner, split_targets)
+        subject_scores = score_people(people, range(len(people)), layout.voxels, results, compute)
+    return _gather(results, layout, subject_scores, grid, mni)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if np.iterable(given) and not isinstance(given, str | np.ndarray) else [given]
+
+
+def _checked(
+    subjects: list[list[Any]], n_parcels: Any, weight: float, n_splits: int, targets: int | None, seed: int, device: str
+) -> list[int]:
+    """The values of k, ascending, if the arguments are sound."""
+    ks = np.ravel(n_parcels)
+    faults = {
+        "series needs at least one subject, and each subject a run": not subjects or not all(subjects),
+        f"n_parcels must be whole numbers from 2 to {MOST_PARCELS}": not (
+            len(ks) and np.isin(ks, range(2, MOST_PARCELS + 1)).all()
+        ),
+        "spatial_weight must be at least 0 and below 1": not 0 <= weight < 1,
+        "n_splits, split_targets and seed cannot be negative": min(n_splits, targets or 0, seed) < 0,
+        "device must be auto, cpu or cuda": device not in ("auto", "cpu", "cuda"),
+    }
+    if found := [fault for fault, holds in faults.items() if holds]:
+        raise UsageError(f"parcellate: {'; '.join(found)}.")
+    return sorted({int(k) for k in ks})
+
+
+def _checked_memory(footprint: Footprint, allowed: int) -> int:
+    if (need := footprint.peak_mb(1, precise=True)) > allowed:
+        raise UsageError(
+            f"A seed_mask of {footprint.n_seeds:,} voxels needs about {need} MB of memory, and {allowed} MB are "
+            "allowed. Raise mem_mb, or use a smaller mask or larger voxels."
+        )
+    return allowed
+
+
+def _cohorts(groups: Sequence[str] | None, n_subjects: int) -> dict[str, list[int]]:
+    names = [] if groups is None else [None if pd.isna(group) else str(group) for group in groups]
+    if groups is not None and (len(names) != n_subjects or EVERYONE in names):
+        raise UsageError(f"groups must name a group, other than '{EVERYONE}', for each of the {n_subjects} subjects.")
+    cohorts = {name: [i for i, own in enumerate(names) if own == name] for name in sorted(set(filter(None, names)))}
+    return cohorts | {EVERYONE: list(range(n_subjects))}
+
+
+def _covered(
+    stored: list[list[VoxelSeries]], cohorts: dict[str, list[int]], seeds: Any, targets: Any, grid: Grid, least: int
+) -> tuple[Layout, np.ndarray]:
+    covered = well_covered((np.all([run.mask for run in own], axis=0) for own in stored), cohorts)
+    seeds, targets = seeds & covered, targets & covered
+    if seeds.sum() < least or not targets.any():
+        raise DataError(
+            f"{seeds.sum()} voxels of seed_mask and {targets.sum()} of target_mask vary in more than half of every "
+            f"cohort, where {least} and 1 are needed. Check that the masks lie in the images' space and field of view."
+        )
+    return Layout(seeds, grid.affine), targets
+
+
+def _learn(learner: Learner, split_targets: int | None) -> Results:
+    published, resamples = learner.published(learner.cohort_grams()), learner.design.resamples
+    found = learner.resampled(resamples, *learner.split_targets(split_targets)) if resamples else ()
+    resampled = {sample.name: own for sample, own in zip(resamples, found, strict=True)}
+    return Results(learner.design, published, resampled, {})
+
+
+def _gather(results: Results, layout: Layout, subject_scores: pd.DataFrame, grid: Grid, mni: bool) -> Atlases:
+    found = evaluate(results, layout, subject_scores, {})
+    areas = read_volume(BRODMANN).on(grid).take(layout.voxels) if mni else None
+    labels = {atlas_label(*atlas): results.atlas(*atlas) for atlas in results.design.atlases()}
+    return Atlases(
+        {label: nib.Nifti1Image(layout.volume(own + 1), grid.affine) for label, own in labels.items()},
+        {label: describe(own, layout, areas) for label, own in labels.items()},
+        found.scores,
+        found.evidence,
+        {label: nib.Nifti1Image(layout.volume(shares), grid.affine) for label, shares in found.stability.items()},
+        found.recommended,
+    )

@@ -1,0 +1,68 @@
+"""Images that a Python caller gives, as nibabel objects or as paths."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel.spatialimages import SpatialImage
+
+from bids_m2gi.dataset.grids import Grid, Volume
+from bids_m2gi.dataset.images import grid_of, open_image
+from bids_m2gi.dataset.voxel_series import VoxelSeries
+from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.errors import DataError, UsageError
+
+Image = SpatialImage | str | os.PathLike
+
+
+def _name(image: Any) -> str:
+    return image.get_filename() or "An image in memory"
+
+
+def as_image(given: Image, ndim: int) -> Any:
+    """A nibabel image: a run of three volumes or more if `ndim` is 4, else one volume."""
+    image = open_image(Path(given).expanduser()) if isinstance(given, str | os.PathLike) else given
+    if not isinstance(image, SpatialImage):
+        raise UsageError(f"A {type(given).__name__} is no image. Give a nibabel image, or the path of a NIfTI file.")
+    is_run, is_volume = image.ndim == 4 and image.shape[3] > 2, image.ndim >= 3 and set(image.shape[3:]) <= {1}
+    if not (is_run if ndim == 4 else is_volume):
+        raise DataError(f"{_name(image)} has the shape {image.shape}. Give a {ndim}D image in its place.")
+    return image
+
+
+def common_grid(images: Sequence[Any]) -> Grid:
+    grid = grid_of(images[0])
+    for image in images:
+        if not grid_of(image).matches(grid):
+            raise DataError(
+                f"{_name(image)} lies on another grid than the first image (shape {image.shape[:3]} against "
+                f"{grid.shape}, or another affine). Resample it, as with nilearn.image.resample_to_img."
+            )
+    return grid
+
+
+def as_mask(given: Image | np.ndarray, grid: Grid, name: str) -> np.ndarray:
+    """Where an image, or an array on the grid, is above zero."""
+    if isinstance(given, np.ndarray):
+        if given.shape != grid.shape:
+            raise DataError(f"{name} has the shape {given.shape}, and the series {grid.shape}. Give it as an image.")
+        return given > 0
+    image = as_image(given, 3)
+    return Volume(np.asarray(image.dataobj).reshape(image.shape[:3]) > 0, grid_of(image)).on(grid)
+
+
+def store_series(image: Any, wanted: np.ndarray, grid: Grid, folder: Path) -> VoxelSeries:
+    """Write those of a run's wanted voxels that are finite and vary, as the participant level stores its own."""
+    rows = np.asarray(image.dataobj)[wanted].astype(np.float32)
+    usable = np.isfinite(rows).all(axis=1) & (rows != rows[:, :1]).any(axis=1)
+    if not usable.any():
+        raise DataError(f"{_name(image)} has no voxel in the masks that varies. Check that the masks lie in its space.")
+    mask = wanted.copy()
+    mask[wanted] = usable
+    out, name = Writer(folder), secrets.token_hex(8)
+    return VoxelSeries(
+        out.array(f"{name}.npy", rows[usable], None), out.image(f"{name}.nii.gz", mask, grid, None), grid
+    )

@@ -1,0 +1,138 @@
+"""The jobs of the learnt atlases. How the work is shared among jobs changes no result."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from bids_m2gi.config import DEFAULT_ATLASES, Config
+from bids_m2gi.dataset.atlas_sources import find_atlas
+from bids_m2gi.dataset.atlases import AtlasSource
+from bids_m2gi.dataset.learnt import SUMMARY_JOB
+from bids_m2gi.dataset.naming import is_mni
+from bids_m2gi.dataset.study import Study
+from bids_m2gi.errors import MissingInputError, Skipped, UsageError
+from bids_m2gi.job import Job, Stage
+from bids_m2gi.resources import available_mb
+from bids_m2gi.science.parcellation.sizes import LIBRARIES_MB, TILE, spans
+from bids_m2gi.steps.atlas.stored import COHORTS_JOB, SETUP_JOB, Setup, read_setup
+
+REFERENCES = (*DEFAULT_ATLASES, "Craddock200")
+RESAMPLES_A_JOB = 7  # their Gram matrices take 1.2 GB for the visual cortex at 3 mm
+SUBJECTS_A_JOB = 14
+PARTS = 8
+
+
+def stages(config: Config, study: Study) -> Iterator[Stage]:
+    if not any(map(study.voxel_runs, study.subjects)):
+        raise Skipped("Atlases are learnt from voxel series, and these subjects have none.")
+    atlas = config.atlas
+    if not is_mni(str(study.space)) and not (atlas.seed_mask and atlas.target_mask):
+        raise Skipped(f"The default masks lie in MNI152 space. Give --seed-mask and --target-mask in {study.space}.")
+    arguments = {"seed": atlas.seed_mask, "target": atlas.target_mask, "references": _references(config, study)}
+    arguments |= {"n_parcels": sorted(set(atlas.n_parcels)), "n_splits": atlas.n_splits}
+    yield Stage("Atlas masks", [Job(SETUP_JOB, "atlas.setup.prepare", arguments)])
+    setup = read_setup(study.root)
+    mem_mb = _memory(config, setup)
+    yield Stage("Atlases", _cohort_jobs(config, setup))
+    resamples = _resample_jobs(config, setup, mem_mb)
+    if resamples:
+        yield Stage("Atlases of the halves", resamples)
+    yield Stage("Atlas scores and networks", _later_jobs(config, study, setup, [job.name for job in resamples]))
+
+
+def _references(config: Config, study: Study) -> dict[str, AtlasSource | str]:
+    """Each reference atlas's source, or why there is none."""
+    found: dict[str, AtlasSource | str] = {}
+    for name in REFERENCES:
+        try:
+            found[f"{name}Seed"] = find_atlas(name, str(study.space), download=config.parcels.download_atlases)
+        except MissingInputError as error:
+            found[f"{name}Seed"] = str(error)
+        except UsageError:
+            found[f"{name}Seed"] = f"{name} lies in MNI152 space, and the data in {study.space}."
+    return found
+
+
+def _memory(config: Config, setup: Setup) -> int:
+    """The memory allowed, which must hold one cohort's matrices."""
+    allowed, need = config.running.mem_mb or available_mb(), setup.footprint.peak_mb(1, precise=True)
+    if need > allowed and (config.running.mem_mb or not config.running.plugin):
+        raise UsageError(
+            f"A seed mask of {setup.footprint.n_seeds:,} voxels needs about {need} MB of memory, and {allowed} MB are "
+            f"allowed. Give --mem-mb {need} or more on a machine that has it, a smaller --seed-mask, or a coarser "
+            "--resolution at the participant level."
+        )
+    return allowed
+
+
+def _has_one_card(config: Config) -> bool:
+    """A guess that needs no torch. Jobs take turns on a card, so there one large job is quicker than several."""
+    device = config.running.device
+    return not config.running.plugin and (device == "cuda" or (device == "auto" and bool(shutil.which("nvidia-smi"))))
+
+
+def _cohort_jobs(config: Config, setup: Setup) -> list[Job]:
+    """On a cluster, the targets are shared among jobs whose Gram matrices the last one adds up."""
+    atlas = config.atlas
+    job = Job(COHORTS_JOB, "atlas.learn.cohorts", after=(SETUP_JOB,), threaded=True, greedy=True, gpu=True)
+    job = replace(job, mem_mb=setup.footprint.peak_mb(1, precise=True))
+    parts = []
+    if config.running.plugin and not atlas.save_voxel_matrix:
+        for number, span in enumerate(spans(setup.n_targets, TILE * math.ceil(setup.n_targets / TILE / PARTS)), 1):
+            bounds = {"start": span.start, "stop": span.stop}
+            parts.append(replace(job, name=f"group/atlas/part-{number}", step="atlas.learn.part", arguments=bounds))
+    names = [part.name for part in parts]
+    arguments = {"spatial_weight": atlas.spatial_weight, "save_matrix": atlas.save_voxel_matrix, "parts": names}
+    return [*parts, replace(job, arguments=arguments, after=(SETUP_JOB, *names))]
+
+
+def _resample_jobs(config: Config, setup: Setup, mem_mb: int) -> list[Job]:
+    resamples = setup.design.resamples
+    batches = [[sample.name for sample in resamples]] if resamples else []
+    if not _has_one_card(config):
+        cohorts = [[sample.name for sample in resamples if sample.cohort == name] for name in setup.design.cohorts]
+        batches = [batch for names in reversed(cohorts) for batch in _even_batches(names, RESAMPLES_A_JOB)]
+    need = setup.footprint.peak_mb(1, precise=False)
+    settings = {
+        "spatial_weight": config.atlas.spatial_weight,
+        "n_targets": getattr(config.atlas, "split_targets", None),
+    }
+    job = Job("", "atlas.learn.resamples", after=(SETUP_JOB,), threaded=True, mem_mb=need, gpu=True)
+    return [
+        replace(
+            job, name=f"group/atlas/halves-{number}", arguments={"names": names, **settings}, greedy=2 * need > mem_mb
+        )
+        for number, names in enumerate(batches, 1)
+    ]
+
+
+def _even_batches(items: list[Any], most: int) -> list[list[Any]]:
+    count = math.ceil(len(items) / most)
+    return [items[index * len(items) // count : (index + 1) * len(items) // count] for index in range(count)]
+
+
+def _later_jobs(config: Config, study: Study, setup: Setup, halves: list[str]) -> list[Job]:
+    """Each subject's scores and networks, and then the tables."""
+    design, n_seeds = setup.design, setup.footprint.n_seeds
+    labels_mb = 24 * len(design.resamples) * len(design.ks) * n_seeds // 2**20
+    mem_mb = LIBRARIES_MB + labels_mb + 16 * n_seeds * setup.footprint.n_volumes // 2**20
+    positions = list(range(len(design.subjects)))
+    batches = [positions] if _has_one_card(config) else _even_batches(positions, SUBJECTS_A_JOB)
+    job = Job("", "atlas.evaluate.score", after=(COHORTS_JOB, *halves), mem_mb=mem_mb, gpu=True)
+    scores = [
+        replace(job, name=f"group/atlas/scores-{number}", arguments={"positions": batch, "halves": halves})
+        for number, batch in enumerate(batches, 1)
+    ]
+    min_coverage = config.parcels.min_coverage
+    if "min_coverage" not in config.given:
+        min_coverage = study.settings.get("min_coverage", min_coverage)
+    settings = {"settings": config.networks, "min_coverage": min_coverage}
+    networks = [
+        Job(f"group/atlas/{subject}", "atlas.subjects.write", {"subject": subject, **settings}, (COHORTS_JOB,))
+        for subject in design.subjects
+    ]
+    names = [score.name for score in scores]
+    arguments = {"halves": halves, "scores": names}
+    return [*scores, Job(SUMMARY_JOB, "atlas.evaluate.summarise", arguments, tuple(names), mem_mb=mem_mb), *networks]

@@ -1,0 +1,55 @@
+"""A subject's series, matrices, graphs and metrics on the learnt atlases and the reference ones in the seed mask."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from bids_m2gi.config import Networks
+from bids_m2gi.dataset.learnt import regions_file
+from bids_m2gi.dataset.subjects import Scope, SubjectIndex, write_index
+from bids_m2gi.job import Run
+from bids_m2gi.science.parcellation.design import atlas_label
+from bids_m2gi.science.parcellation.parcels import parcel_names, parcel_series
+from bids_m2gi.steps.atlas.stored import read_results, read_setup, used_mask, voxel_series
+from bids_m2gi.steps.networks import Connectome, TimeSeries, correlate, write_networks, write_series
+
+_Atlases = Mapping[str, tuple[np.ndarray, list[str]]]
+"""The seed voxels' labels and the parcels' names, by the atlas's label."""
+
+
+def write(run: Run, subject: str, settings: Networks, min_coverage: float) -> None:
+    study, setup = run.study, read_setup(run.study.root)
+    results = read_results(study.root, setup.design)
+    scopes: dict[Scope, _Atlases] = {
+        "learnt": {atlas_label(*own): (results.atlas(*own), parcel_names(own[2])) for own in setup.design.atlases()},
+        "seed": {label: (results.references[label], names) for label, names in setup.references.items()},
+    }
+    stored = []
+    for scope, atlases in scopes.items():
+        networks = _networks(run, subject, atlases, scope == "seed", settings, min_coverage)
+        stored += write_networks(run, networks, settings, scope)
+    write_index(run.out, SubjectIndex(subject, stored, synthetic=study.roster.synthetic, job=run.record.name), "learnt")
+
+
+def _networks(
+    run: Run, subject: str, atlases: _Atlases, is_reference: bool, settings: Networks, min_coverage: float
+) -> Iterator[Connectome]:
+    """Write each run's series on each atlas, and give their networks."""
+    study = run.study
+    seeds = np.flatnonzero(used_mask(study, "seed"))
+    for scan, voxels in zip(study.voxel_runs(subject), voxel_series(study, subject), strict=True):
+        rows = voxels.read(seeds).astype(float)
+        present = np.ptp(rows, axis=1) > 0
+        details = {
+            "RepetitionTime": scan.quality.get("repetition_time"),
+            "SmoothingFWHM": study.settings.get("smoothing"),
+            "MinimumCoverage": min_coverage,
+        }
+        for label, (labels, names) in atlases.items():
+            values, coverage = parcel_series(rows, present, labels, min_coverage)
+            table = regions_file(study, label, is_reference)
+            sources = [Path(str(scan.voxels)), table]
+            series = TimeSeries(scan.source, label, names, values, sources, scan.task, scan.weight, table.as_posix())
+            write_series(run.out, series, details, coverage)
+            yield from correlate(series, settings)
