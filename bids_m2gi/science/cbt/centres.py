@@ -10,7 +10,7 @@ import torch
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.science.cbt.model import CbtModel
-from bids_m2gi.science.cbt.views import BATCH_VALUES
+from bids_m2gi.science.cbt.sizes import BATCH_VALUES
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from bids_m2gi.science.cbt.views import Batch, Networks, View
 
 START_BATCHES = 4
 ALIGNMENT_STEPS = 30
-ALTERNATIONS = 8
+ALTERNATIONS = 10
 STEP = 0.8
 """U stands on both sides of K, so the whole of a one-sided update would overshoot its scale."""
-SHRINKAGES = (0.25, 0.75, 2.0)
+SHRINKAGES = (0.5, 2.0, 8.0)
 """The pulls towards the mean network's leading components that are tried in turn, relative to the data's pull."""
 
 
@@ -77,7 +77,10 @@ def alternate(
     crossed = [torch.zeros_like(u) for u in poolings]
     squared = [torch.zeros_like(u.T @ u) for u in poolings]
     for batch in batches:
-        halves = [part.values @ (importance(view) * u) for part, view, u in zip(batch, views, poolings, strict=True)]
+        halves = [
+            part.values @ (importance(view, u.shape[1]) * u)
+            for part, view, u in zip(batch, views, poolings, strict=True)
+        ]
         target = torch.stack([half.mT @ u for half, u in zip(halves, poolings, strict=True)]).sum(0)
         cores = conjugate_gradients(normal_operator(poolings, batch), target)
         for number, (part, u, half) in enumerate(zip(batch, poolings, halves, strict=True)):

@@ -26,9 +26,12 @@ SOLVER_STEPS = 12
 Operator = Callable[[Tensor], Tensor]
 
 
-def importance(view: View) -> Tensor:
-    """What a view is multiplied by, so that its share of the variance is proportional to its number of regions."""
-    return 1 / (view.spread * view.size**0.5)
+def importance(view: View, size: int) -> Tensor:
+    """What a view is multiplied by, so that all have the same total variance.
+
+    One with fewer regions than the CBT's `size` has less in proportion, or it would take nodes for itself.
+    """
+    return 1 / (view.spread * (view.size * max(view.size, size)) ** 0.5)
 
 
 def orthonormal(poolings: Sequence[Tensor]) -> list[Tensor]:

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from bids_m2gi.science.cbt.gram import read_edges
-from bids_m2gi.science.cbt.views import BATCH_VALUES
+from bids_m2gi.science.cbt.sizes import BATCH_VALUES
 from bids_m2gi.science.inference.design import Comparison
 from bids_m2gi.science.inference.model import LinearModel
 from bids_m2gi.science.inference.permutation import correct, draw_permutations, null_scores, observed_scores

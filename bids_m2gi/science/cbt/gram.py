@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bids_m2gi.science.cbt.views import BATCH_VALUES, View
+from bids_m2gi.science.cbt.sizes import BATCH_VALUES
+from bids_m2gi.science.cbt.views import View
 
 
 def edge_blocks(view: View, matrices: np.ndarray, rows: np.ndarray) -> Iterator[Tensor]:

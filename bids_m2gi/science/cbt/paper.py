@@ -62,7 +62,7 @@ class PaperModel(CbtModel):
     """An encoder (or the self-mapper), an integration block and a decoder for each view; one CBT layer in (0, 1)."""
 
     name = "paper"
-    schedule = Schedule(learning_rate=1e-4, epochs=300, patience=30, autoencoder_epochs=100, batch_size=16)
+    schedule = Schedule(learning_rate=1e-4, epochs=300, patience=30, autoencoder_epochs=100)
 
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__(views)

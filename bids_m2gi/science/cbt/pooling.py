@@ -39,8 +39,11 @@ class PooledLayer(nn.Module):
         self.weights = nn.ParameterList(torch.zeros(view.size, size) for view in views)
         self.values_kept = size * (size + 1) // 2
 
+    def _importance(self) -> list[Tensor]:
+        return [cores.importance(view, self.size) for view in self.views]
+
     def _pooled(self, poolings: list[Tensor], networks: Sequence[Tensor]) -> Tensor:
-        terms = zip(map(cores.importance, self.views), poolings, networks, strict=True)
+        terms = zip(self._importance(), poolings, networks, strict=True)
         return torch.stack([weight * cores.pool(pooling, values) for weight, pooling, values in terms]).sum(0)
 
     def frame(self) -> Frame:
@@ -65,7 +68,7 @@ class PooledLayer(nn.Module):
 
     def expand(self, frame: Frame, layer: Tensor) -> list[Tensor]:
         core = (layer - frame.offset) / frame.gain
-        terms = zip(map(cores.importance, self.views), frame.poolings, strict=True)
+        terms = zip(self._importance(), frame.poolings, strict=True)
         return [(core @ pooling.T).mT @ (pooling.T / weight) for weight, pooling in terms]
 
     def fit(self, subjects: Networks, aside: Networks) -> None:
@@ -82,10 +85,8 @@ class PooledLayer(nn.Module):
         self._take(poolings)
         frame, total = self.frame(), 0.0
         for batch in subjects:
-            for view, part, decoded in zip(
-                self.views, batch, self.expand(frame, self.integrate(frame, batch)), strict=True
-            ):
-                total += float(reconstruction(part.values, decoded, part.mask()).sum() / view.spread)
+            terms = zip(self._importance(), batch, self.expand(frame, self.integrate(frame, batch)), strict=True)
+            total += sum(float(weight * reconstruction(x.values, y, x.mask()).sum()) for weight, x, y in terms)
         return total
 
     def reorder(self, order: np.ndarray) -> None:
@@ -155,7 +156,8 @@ class PoolingModel(CbtModel):
         return self.layers.index(view.modality)
 
     def unit(self, view: View) -> Tensor:
-        return view.spread
+        """The largest view is in units of its edges' standard deviation, and the others count as much as it does."""
+        return 1 / (cores.importance(view, self.size) * max(other.size for other in self.views))
 
     @torch.no_grad()
     def start(self, subjects: Networks, aside: Networks, seed: int) -> None:

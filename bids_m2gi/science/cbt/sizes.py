@@ -6,14 +6,18 @@ import re
 from collections.abc import Mapping
 from itertools import pairwise
 
+from bids_m2gi.cohort import modality_of
 from bids_m2gi.errors import UsageError
 
 FEWEST_SUBJECTS = 10
 HIDDEN_WIDTH = 1000
 BYTES_A_WEIGHT = 20
 """Five float32 values: the weight, its gradient, Adam's two moments, and the best weight so far."""
-WORKING_MB = 500
-"""The libraries and the batches."""
+LIBRARIES_MB = 400
+BATCH_VALUES = 2**22
+"""The most matrix entries in one batch, which bounds the working memory whatever the cohort's size."""
+CACHE_VALUES = 2**26
+"""Up to this many entries, centred networks are kept on the device between passes."""
 
 
 def is_whole_brain(view: str) -> bool:
@@ -44,13 +48,28 @@ def paper_weights(sizes: Mapping[str, int]) -> int:
     return 2 * coders + len(sizes) * triangle(size) ** 2
 
 
-def check_paper_fits(sizes: Mapping[str, int], free_mb: float) -> None:
-    """Refuse a paper's model that cannot be trained in `free_mb`."""
-    weights = paper_weights(sizes)
-    need = weights * BYTES_A_WEIGHT / 2**20 + WORKING_MB
+def cohort_mb(sizes: Mapping[str, int], subjects: int) -> float:
+    """The subjects' networks, in float32."""
+    return 4 * subjects * sum(size**2 for size in sizes.values()) / 2**20
+
+
+def fit_mb(model: str, sizes: Mapping[str, int], subjects: int) -> float:
+    """What one fit needs beside the cohort: batches, cached networks, the CBTs' triangles and the inner products."""
+    layers = len(set(map(modality_of, sizes))) if model == "pooling" else 1
+    entries = subjects * sum(size**2 for size in sizes.values())
+    values = 2 * min(entries, CACHE_VALUES) + 16 * min(entries, BATCH_VALUES)
+    values += subjects * layers * triangle(sizes[smallest(sizes)] + 1) + 2 * (len(sizes) + 4) * subjects**2
+    return (4 * values + (BYTES_A_WEIGHT * paper_weights(sizes) if model == "paper" else 0)) / 2**20
+
+
+def check_fits(model: str, sizes: Mapping[str, int], subjects: int, free_mb: float, place: str = "memory") -> None:
+    """Refuse a fit that needs more than `free_mb`, which is what the cohort and the libraries leave."""
+    need = fit_mb(model, sizes, subjects)
     if need > free_mb:
+        size = f" has {paper_weights(sizes):,} weights for these views, and" if model == "paper" else ""
+        other = "use --cbt-model pooling, " if model == "paper" else ""
         raise UsageError(
-            f"The paper's model has {weights:,} weights for these views, and training it needs {need:,.0f} MB where "
-            f"{free_mb:,.0f} MB are free. Use --cbt-model pooling, choose smaller views with --cbt-views, or give "
-            "it more memory."
+            f"The template's model '{model}'{size} needs {need:,.0f} MB of {place} beside the networks of "
+            f"{subjects} subjects, where {max(free_mb, 0):,.0f} MB are left. Give it more, {other}or choose smaller "
+            "views with --cbt-views."
         )

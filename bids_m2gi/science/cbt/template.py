@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from bids_m2gi.science.augment.generator import Generator
 
 COLLAPSE_SUBJECTS = 32
+GENERATOR_VALUES = 2**26
+"""Where the subjects' CBTs hold more values than this, the generator learns from an even share of each group."""
 
 
 @dataclass(eq=False, repr=False)
@@ -136,7 +138,11 @@ def training_generator(model: CbtModel, cohort: Cohort, rows: np.ndarray, way: s
     from bids_m2gi.science.augment.generator import fit_generator
 
     own = Cohort(cohort.participants, {view.name: cohort.views[view.name] for view in model.views}, cohort.regions)
-    own = own if np.array_equal(rows, np.arange(len(own))) else own.subset(rows)
+    every = -(-len(rows) * len(model.layers) * model.size**2 // GENERATOR_VALUES)
+    if every > 1:
+        chosen = [rows[np.isin(rows, members)][::every] for members in (cohort.groups or cohort.cohorts).values()]
+        rows = np.concatenate(chosen)
+    own = own if len(rows) == len(own) else own.subset(rows)
     return fit_generator(own, model.encode(own), lambda cbts: model.decode(cbts, clip=False), model=way)
 
 

@@ -11,12 +11,7 @@ from torch import Tensor, nn
 
 from bids_m2gi.cohort import Cohort, kind_of, modality_of
 from bids_m2gi.errors import DataError, listing
-from bids_m2gi.science.cbt.sizes import is_whole_brain
-
-BATCH_VALUES = 2**22
-"""The most matrix entries in one batch, which bounds the working memory whatever the cohort's size."""
-CACHE_VALUES = 2**26
-"""Up to this many entries, centred networks are kept on the device between passes."""
+from bids_m2gi.science.cbt.sizes import BATCH_VALUES, CACHE_VALUES, is_whole_brain
 
 
 def chunks(rows: np.ndarray, values_each: int, most: int = 32) -> list[np.ndarray]:

@@ -1,0 +1,1 @@
+"""The connectional brain template: training and scoring it, or applying a stored one."""
