@@ -6,7 +6,7 @@ import pytest
 import statsmodels.formula.api as smf
 from scipy import stats
 
-from bids_m2gi.errors import DataError, Skipped, UsageError
+from bids_m2gi.errors import DataError, Skipped
 from bids_m2gi.science.inference.design import adjusted_comparison, comparison_of
 from bids_m2gi.science.inference.model import Design, LinearModel
 from bids_m2gi.science.inference.motion import qc_fc
@@ -19,7 +19,7 @@ def people():
         {
             "participant_id": [f"sub-{i:02}" for i in range(60)],
             "group": ["HC"] * 25 + ["A"] * 20 + ["B"] * 15,
-            "age": rng.uniform(20, 70, 60).round(1).astype(str),
+            "age": rng.uniform(20, 70, 60).round(1),
             "sex": rng.choice(["F", "M"], 60),
             "site": rng.choice(["1", "2", "3"], 60),
             "mean_fd": rng.gamma(3, 0.05, 60),
@@ -36,7 +36,7 @@ def test_each_contrast_agrees_with_statsmodels_on_the_subjects_who_have_a_value(
     model = LinearModel(comparison.design, outcomes)
     assert comparison.contrasts == ["A - HC", "B - HC"]
     for at in np.ndindex(model.shape):
-        data = people.assign(y=outcomes[:, at[1]], x=1.0 * (people.group != "HC"), age=people.age.astype(float))
+        data = people.assign(y=outcomes[:, at[1]], x=1.0 * (people.group != "HC"))
         data = data[data.group.isin(["HC", comparison.groups[at[0]]])].dropna()
         fit = smf.ols("y ~ x + age + sex + mean_fd + C(site)", data).fit()
         ours = [model.n, model.df, model.effect, model.t, model.p, *model.interval()]
@@ -82,9 +82,21 @@ def test_without_motion_the_comparison_goes_on_and_says_so(people):
         assert "not adjusted for head motion" in comparison.warnings[0]
 
 
+def test_a_curved_effect_of_motion_is_not_taken_for_a_group_effect():
+    rng = np.random.default_rng(0)
+    patient = np.arange(300) < 150
+    log_fd = rng.normal(-2.5, 0.7, 300) + patient
+    people = pd.DataFrame({"participant_id": range(300), "group": np.where(patient, "A", "HC")})
+    people["mean_fd"] = np.exp(log_fd)
+    outcomes = log_fd[:, None] + 0.5 * rng.normal(size=(300, 400))
+    straight, chosen = comparison_of(people, "HC", ["mean_fd"]), adjusted_comparison(people, "HC", [], None)
+    assert np.mean(LinearModel(straight.design, outcomes).p < 0.05) > 0.5
+    assert np.mean(LinearModel(chosen.design, outcomes).p < 0.05) < 0.08
+
+
 def test_what_is_confounded_with_the_group_is_named(people):
     people["scanner"] = np.where(people.group == "B", "new", "old")
-    people["dose"] = people.age.astype(float) + 10 * (people.group != "HC")
+    people["dose"] = people.age + 10 * (people.group != "HC")
     with pytest.raises(DataError, match=r"table, 'scanner' is confounded.*B against HC"):
         comparison_of(people, "HC", ["age", "scanner"], "site")
     with pytest.raises(DataError, match="table, 'scanner' is confounded"):
@@ -98,16 +110,11 @@ def test_groups_that_hardly_overlap_get_a_warning(people):
     assert "'pressure' explains most" in comparison_of(people, "HC", ["age", "pressure"]).warnings[0]
 
 
-def test_unusable_columns_and_small_samples_are_explained(people):
-    with pytest.raises(UsageError, match="Did you mean 'age'"):
-        comparison_of(people, "HC", ["Age"])
+def test_too_small_a_sample_is_skipped(people):
     with pytest.raises(Skipped, match="too few"):
         adjusted_comparison(people.iloc[[0, 1, 25, 26]], "HC", ["age"], None)
     with pytest.raises(Skipped, match="needs the reference group"):
         comparison_of(people.iloc[24:], "HC")
-    people.loc[5, "age"] = "89+"
-    with pytest.raises(DataError, match=r"'age'.*89\+"):
-        comparison_of(people, "HC", ["age"])
 
 
 def test_qc_fc_finds_motion_in_the_short_edges():

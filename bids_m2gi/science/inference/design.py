@@ -8,10 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.errors import DataError, Skipped, UsageError, listing, suggest
-from bids_m2gi.science.inference.model import FEWEST_PER_GROUP, Design, Nuisance
+from bids_m2gi.errors import DataError, Skipped, listing
+from bids_m2gi.science.inference.model import FEWEST_PER_GROUP, Design, LinearModel, Nuisance
 
 MOTION = "mean_fd"
+LOG_MOTION = "log(mean_fd)"
+CURVED = 0.01
+"""The p-value under which the groups differ in log FD by more than a straight line in FD accounts for."""
+
 CONFOUNDED = 0.99
 """The share of the group variable's variance that the other terms may explain before there is no comparison."""
 
@@ -43,6 +47,11 @@ class Comparison:
     def contrasts(self) -> list[str]:
         return [f"{group} - {self.reference}" for group in self.groups]
 
+    def sides(self, contrast: int) -> dict[str, np.ndarray]:
+        """Who, of `rows`, is on each side of a contrast: `group` and `reference`."""
+        sample = self.design.samples[contrast]
+        return {"group": sample & self.design.tested, "reference": sample & ~self.design.tested}
+
 
 def comparison_of(
     participants: pd.DataFrame, reference: str, covariates: Sequence[str] = (), site: str | None = None
@@ -51,7 +60,7 @@ def comparison_of(
 
     Raises:
         Skipped: Where there are too few subjects.
-        DataError: Where a column cannot be used, or cannot be told from the group.
+        DataError: Where a column cannot be told from the group.
     """
     covariates = [name for name in dict.fromkeys(covariates) if name != site]
     reasons = _reasons_to_leave_out(participants, covariates + ([site] if site else []))
@@ -84,10 +93,20 @@ def comparison_of(
 def adjusted_comparison(
     participants: pd.DataFrame, reference: str, covariates: Sequence[str], site: str | None
 ) -> Comparison:
-    """`comparison_of`, also adjusted for mean FD if most of the subjects in every group have one."""
-    known = motion_of(participants).notna().groupby(participants["group"]).mean()
+    """`comparison_of`, also adjusted for mean FD if most of the subjects in every group have one.
+
+    FD is skewed and its effect is curved. Where the groups differ along that curve, a straight line would leave part
+    of it in the group effect, so log FD is added. That choice does not look at the networks.
+    """
+    motion = motion_of(participants)
+    participants = participants.assign(**{MOTION: motion, LOG_MOTION: np.log(motion.clip(lower=0.01))})
+    known = participants[MOTION].notna().groupby(participants["group"]).mean()
     if MOTION in covariates or (known > 0.5).all():
-        return comparison_of(participants, reference, [*covariates, MOTION], site)
+        linear = comparison_of(participants, reference, [*covariates, MOTION], site)
+        curved = LinearModel(linear.design, participants[[LOG_MOTION]].to_numpy()[linear.rows]).p < CURVED
+        return (
+            comparison_of(participants, reference, [*linear.covariates, LOG_MOTION], site) if curved.any() else linear
+        )
     found = comparison_of(participants, reference, covariates, site)
     who = f"half or more of {listing(known.index[known <= 0.5])} have" if known.any() else "the subjects have"
     warning = (
@@ -107,8 +126,6 @@ def motion_of(participants: pd.DataFrame) -> pd.Series:
 def _reasons_to_leave_out(participants: pd.DataFrame, needed: list[str]) -> pd.Series:
     reasons = pd.Series(None, participants.index, object).mask(participants["group"].isna(), "no group")
     for name in needed:
-        if name not in participants:
-            raise UsageError(f"The participants table has no column '{name}'. {suggest(name, participants.columns)}")
         reasons = reasons.mask(reasons.isna() & participants[name].isna(), f"no value for {name}")
     groups = participants["group"].where(reasons.isna())
     too_small = groups.map(groups.value_counts()) < FEWEST_PER_GROUP
@@ -117,16 +134,8 @@ def _reasons_to_leave_out(participants: pd.DataFrame, needed: list[str]) -> pd.S
 
 def _encode(column: pd.Series) -> np.ndarray:
     """A column of numbers as `(n, 1)`, and one of categories as `(n, categories)` indicators."""
-    numbers = pd.to_numeric(column, errors="coerce").to_numpy(float)
-    is_number = np.isfinite(numbers)
-    if is_number.all():
-        return numbers[:, None]
-    words = column[~is_number].unique()
-    if column[is_number].nunique() > len(words):
-        raise DataError(
-            f"The covariate '{column.name}' in the participants table holds numbers and also {listing(words)}. "
-            "Write those as numbers or as n/a; if the numbers are categories, give them names."
-        )
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy(float)[:, None]
     return pd.get_dummies(column.astype(str)).to_numpy(float)
 
 

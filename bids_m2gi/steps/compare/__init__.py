@@ -1,0 +1,1 @@
+"""Comparing the groups: graph metrics, edges and head motion."""

@@ -1,0 +1,132 @@
+"""The groups' networks compared edge by edge."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.cohort import kind_of
+from bids_m2gi.dataset.naming import group_file, view_entities
+from bids_m2gi.job import Run
+from bids_m2gi.science.inference.design import Comparison
+from bids_m2gi.science.inference.edges import EdgeTests, compare_edges, edge_outcomes, false_discovery_rate
+from bids_m2gi.science.inference.model import LinearModel
+from bids_m2gi.science.inference.permutation import correct
+from bids_m2gi.steps.compare.tables import (
+    ALPHA,
+    CONTRAST,
+    ENDS,
+    MODEL_COLUMNS,
+    VIEW,
+    design_sidecar,
+    edge_names,
+    model_table,
+    permutations_for,
+)
+
+_EDGE_COLUMNS = {
+    "contrast": CONTRAST,
+    **ENDS,
+    **{name: MODEL_COLUMNS[name] for name in ("n", "effect", "effect_low", "effect_high", "t", "g")},
+    "p": "Two-sided and not corrected: against the permuted statistics of all the view's edges.",
+    "p_parametric": MODEL_COLUMNS["p_parametric"],
+    "q": "p adjusted for the false discovery rate over the view's edges and contrasts; learnt atlases count as one.",
+    "component": "The edge's component in components.tsv, or n/a if its t is under the threshold.",
+    "p_component": "That component's p_corrected. It speaks for the component as a whole, not for this edge.",
+    "note": "Why there is no test.",
+}
+_COMPONENT_COLUMNS = {
+    "view": VIEW,
+    "contrast": CONTRAST,
+    "component": "The component's number within its view, largest first.",
+    "direction": "Whether its edges are higher or lower in the group than in the reference group.",
+    "n_edges": "Its size: the statistic.",
+    "n_nodes": "The regions that it joins.",
+    "p": "Corrected for the family-wise error within the view, over both directions and all contrasts.",
+    "p_corrected": "Corrected over all the views as well.",
+}
+_SUMMARY_COLUMNS = {
+    "view": VIEW,
+    "contrast": CONTRAST,
+    "n_edges": "The edges that were tested.",
+    "n_fdr": f"Those with q of at most {ALPHA}.",
+    "largest_component": "The edges in the largest component of the network-based statistic.",
+    "p_component": "That component's p_corrected.",
+}
+_SCALES = {"count": "log(1 + weight)", "difference": "the difference itself"}
+
+
+@dataclass(frozen=True)
+class _Result:
+    """One view's table of edges, without the columns that depend on the other views."""
+
+    table: pd.DataFrame
+    tests: EdgeTests
+
+
+def compare(run: Run, comparison: Comparison, families: dict[str, str], n_permutations: int, threshold: float) -> None:
+    """Write each view's `edges.tsv`, `components.tsv` and `edge_summary.tsv`. `families` maps views to families."""
+    permutations = permutations_for(run, comparison, n_permutations)
+    views = list(families)
+    results = {view: _test(run, comparison, view, permutations, threshold) for view in run.progress(views, "Edges")}
+    members = [[view for view in views if families[view] == family] for family in dict.fromkeys(families.values())]
+    sizes = [np.concatenate([results[view].tests.sizes for view in family]) for family in members]
+    maxima = [np.max([results[view].tests.null_sizes for view in family], axis=0) for family in members]
+    sidecar = design_sidecar(comparison, n_permutations) | {"Threshold": threshold}
+    components, summaries = [], []
+    for family, corrected in zip(members, correct(sizes, maxima), strict=True):
+        tables, tests = [results[view].table for view in family], [results[view].tests for view in family]
+        rates = _split(false_discovery_rate(np.concatenate([table["p"] for table in tables])), tables)
+        for view, q, p in zip(family, rates, _split(corrected, [found.sizes for found in tests]), strict=True):
+            table = results[view].table
+            table = table.assign(q=q, p_component=table["component"].map(dict(enumerate(p, 1))).astype(float))
+            file = group_file("edges.tsv", **view_entities(view))
+            scale = _SCALES.get(kind_of(view), "Fisher's z")
+            run.out.table(file, table[list(_EDGE_COLUMNS)], _EDGE_COLUMNS, {"View": view, "Scale": scale, **sidecar})
+            components += _components(view, table, results[view].tests)
+            summaries += _summaries(view, table)
+    for name, rows, columns in (
+        ("components", components, _COMPONENT_COLUMNS),
+        ("edge_summary", summaries, _SUMMARY_COLUMNS),
+    ):
+        run.out.table(group_file(f"{name}.tsv"), pd.DataFrame(rows, columns=list(columns)), columns, sidecar)
+    run.methods(
+        "Edges were compared in the same model, with the false discovery rate controlled in each view (Benjamini and "
+        f"Hochberg 1995), and by the network-based statistic (Zalesky et al. 2010) at t = {threshold:g} "
+        "in each direction, corrected over directions, contrasts and views."
+    )
+
+
+def _test(run: Run, comparison: Comparison, view: str, permutations: np.ndarray, threshold: float) -> _Result:
+    cohort = run.study.load([view])
+    regions = cohort.regions[view]
+    model = LinearModel(comparison.design, edge_outcomes(cohort.views[view], kind_of(view))[comparison.rows])
+    tests = compare_edges(model, len(regions), permutations, threshold)
+    component = np.where(tests.component < 0, np.nan, tests.component + 1)
+    table = model_table(model, comparison.contrasts, edge_names(regions), p=tests.p, component=component)
+    return _Result(table.astype({"component": "Int64"}), tests)
+
+
+def _split(values: np.ndarray, like: Sequence[Sequence[object] | np.ndarray]) -> list[np.ndarray]:
+    return np.split(values, np.cumsum([len(part) for part in like])[:-1])
+
+
+def _components(view: str, table: pd.DataFrame, tests: EdgeTests) -> list[tuple[object, ...]]:
+    (within_view,) = correct([tests.sizes], [tests.null_sizes])
+    rows: list[tuple[object, ...]] = []
+    for (number, edges), p in zip(table.groupby("component"), within_view, strict=True):
+        first, nodes = edges.iloc[0], {*edges["node_1"], *edges["node_2"]}
+        direction = "higher" if first["t"] > 0 else "lower"
+        rows.append((view, first["contrast"], number, direction, len(edges), len(nodes), p, first["p_component"]))
+    return rows
+
+
+def _summaries(view: str, table: pd.DataFrame) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for contrast, edges in table.groupby("contrast", sort=False):
+        largest = max(edges["component"].value_counts(), default=0)
+        rows.append(
+            (view, contrast, edges["p"].count(), (edges["q"] <= ALPHA).sum(), largest, edges["p_component"].min())
+        )
+    return rows

@@ -1,0 +1,190 @@
+"""The groups' graph metrics: described, tested in the primary model, and tested as in the paper."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.cohort import Cohort
+from bids_m2gi.dataset.naming import group_file, view_entities
+from bids_m2gi.dataset.study import Study
+from bids_m2gi.errors import listing
+from bids_m2gi.job import Run
+from bids_m2gi.science.graphs.metrics import AUC, METRICS
+from bids_m2gi.science.inference.design import LOG_MOTION, Comparison, comparison_of
+from bids_m2gi.science.inference.model import LinearModel
+from bids_m2gi.science.inference.permutation import permutation_test
+from bids_m2gi.steps.compare.tables import ALPHA, MODEL_COLUMNS, VIEW, design_sidecar, model_table, permutations_for
+
+PAPER_GLOBAL = ["mean_strength", "global_efficiency", "small_world", "rich_club"]
+PAPER_METRICS = ["strength", "nodal_efficiency", *PAPER_GLOBAL]
+PAPER_NOTE = "the paper's analysis: a two-sample t-test, neither adjusted nor corrected"
+FAMILY = (
+    "every primary test: all contrasts, metrics and nodes, on the whole-brain atlases and on any atlases learnt from "
+    "all subjects, at every k. Global metrics, nodal ones on whole-brain atlases and nodal ones on learnt atlases "
+    "have equal shares of the error rate"
+)
+_LABELS = {
+    "view": VIEW,
+    "metric": "The graph metric; see Metrics.",
+    "node": "The region, or n/a for a metric of the whole graph.",
+    "density": "The share of edges kept, or auc for the area under the curve over several densities.",
+}
+_FIRST = ["view", "metric", "node", "contrast", "n", "effect", "t", "p", "p_corrected", "note", "analysis"]
+_COLUMNS = {
+    **_LABELS,
+    **MODEL_COLUMNS,
+    "p": "Two-sided, not corrected: by Freedman-Lane permutation if primary, by Student's t in the paper's analysis.",
+    "p_corrected": "The p-value corrected for the family-wise error; see Family. n/a in the paper's analysis.",
+    "analysis": "primary, or paper for the analysis of Qu et al. (2020).",
+    "mean_group": "The group's unadjusted mean.",
+    "sd_group": "The group's standard deviation.",
+    "mean_reference": "The reference group's unadjusted mean.",
+    "sd_reference": "The reference group's standard deviation.",
+}
+_PROPERTY_COLUMNS = {
+    "cohort": "A group, or all.",
+    "view": VIEW,
+    "atlas": "The view's atlas.",
+    "n_nodes": "The atlas's regions.",
+    "metric": "mean_strength is the paper's nodal degree, and global_efficiency its nodal efficiency, over the nodes.",
+    "density": _LABELS["density"],
+    "n": "The subjects for whom the metric is defined.",
+    "mean": "Their mean.",
+    "sd": "Their standard deviation.",
+}
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Metrics as `(subjects, outcomes)` values, with a row of `_LABELS` for each outcome."""
+
+    labels: pd.DataFrame
+    values: np.ndarray
+
+    def where(self, chosen: pd.Series) -> "Outcomes":
+        return Outcomes(self.labels[chosen], self.values[:, chosen])
+
+
+def describe(run: Run) -> None:
+    """What can be said of a study without groups."""
+    _write_properties(run, _read(run.study))
+
+
+def compare(
+    run: Run,
+    comparison: Comparison,
+    families: dict[str, str],
+    n_permutations: int,
+    paper_views: dict[str, list[str]],
+    reference_reason: str,
+) -> None:
+    """Write `comparison.tsv`.
+
+    Args:
+        families: The primary analysis's views, each with the family of its edges.
+        paper_views: For each group, the views on which the paper would compare it.
+    """
+    outcomes = _read(run.study)
+    _write_properties(run, outcomes)
+    primary = _primary(run, comparison, outcomes.where(outcomes.labels["view"].isin(families)), n_permutations)
+    paper = [
+        _paper(run.study, comparison.reference, group, outcomes, views) for group, views in paper_views.items() if views
+    ]
+    table = pd.concat([primary, *paper])
+    sidecar = design_sidecar(comparison, n_permutations)
+    sidecar |= {"ReferenceGroupReason": reference_reason, "Family": FAMILY, "Metrics": METRICS}
+    run.out.table(group_file("comparison.tsv"), table[[*_FIRST, *table.columns.drop(_FIRST)]], _COLUMNS, sidecar)
+    run.note(f"The reference group is {comparison.reference}: {reference_reason}.")
+    run.note(
+        f"{(primary['p_corrected'] <= ALPHA).sum()} of {primary['p'].count()} tests of metrics survive correction."
+    )
+    _account(run, comparison, n_permutations)
+    if paper:
+        run.methods(
+            "The analysis of Qu et al. (2020) was also repeated: uncorrected two-sample t-tests of nodal strength, "
+            "nodal efficiency and the small-world and rich-club indices, on each patient group's own K-means atlases "
+            "and on the reference atlases within the seed mask."
+        )
+
+
+def _read(study: Study) -> Outcomes:
+    """Every view's metrics at its one density, or else the areas under their curves."""
+    labels, values = [], []
+    for view in study.views():
+        table = study.metrics(view).assign(view=view)
+        if (areas := table["density"] == AUC).any():
+            table = table[areas]
+        column = table.groupby(["metric", "node"], sort=False, dropna=False).ngroup().to_numpy()
+        labels.append(table.iloc[np.unique(column, return_index=True)[1]][list(_LABELS)])
+        values.append(np.full((len(study.subjects), column.max() + 1), np.nan))
+        values[-1][pd.Index(study.subjects).get_indexer(table["participant_id"]), column] = table["value"]
+    return Outcomes(pd.concat(labels, ignore_index=True), np.hstack(values))
+
+
+def _summary(values: np.ndarray) -> dict[str, np.ndarray]:
+    frame = pd.DataFrame(values)
+    return {"n": frame.count().to_numpy(), "mean": frame.mean().to_numpy(), "sd": frame.std().to_numpy()}
+
+
+def _write_properties(run: Run, outcomes: Outcomes) -> None:
+    """The values of the paper's Figure 4, for every cohort and view."""
+    sizes = outcomes.labels.groupby("view")["node"].nunique()
+    chosen = outcomes.where(outcomes.labels["metric"].isin(PAPER_GLOBAL))
+    views = chosen.labels["view"]
+    labels = chosen.labels.assign(atlas=[view_entities(view)["atlas"] for view in views], n_nodes=views.map(sizes))
+    cohorts = Cohort(run.study.participants, {}).cohorts
+    table = pd.concat(labels.assign(cohort=name, **_summary(chosen.values[rows])) for name, rows in cohorts.items())
+    run.out.table(group_file("network_properties.tsv"), table[list(_PROPERTY_COLUMNS)], _PROPERTY_COLUMNS)
+
+
+def _fit(comparison: Comparison, outcomes: Outcomes) -> tuple[LinearModel, pd.DataFrame]:
+    values = outcomes.values[comparison.rows]
+    model = LinearModel(comparison.design, values)
+    described = {}
+    for side in ("group", "reference"):
+        summaries = [_summary(values[comparison.sides(index)[side]]) for index in range(len(comparison.groups))]
+        described |= {f"{name}_{side}": np.array([found[name] for found in summaries]) for name in ("mean", "sd")}
+    return model, model_table(model, comparison.contrasts, outcomes.labels, **described)
+
+
+def _primary(run: Run, comparison: Comparison, outcomes: Outcomes, n_permutations: int) -> pd.DataFrame:
+    model, table = _fit(comparison, outcomes)
+    is_learnt = outcomes.labels["view"].isin(run.study.views("learnt"))
+    parts = np.select([outcomes.labels["node"].isna(), is_learnt], ["global", "learnt"], "nodal")
+    p, corrected = permutation_test(model, permutations_for(run, comparison, n_permutations), parts)
+    return table.assign(p=p.ravel(), p_corrected=corrected.ravel(), analysis="primary")
+
+
+def _paper(study: Study, reference: str, group: str, outcomes: Outcomes, views: list[str]) -> pd.DataFrame:
+    """Everyone in the two groups enters, since no covariate is needed."""
+    labels = study.participants["group"]
+    comparison = comparison_of(
+        study.participants.assign(group=labels.where(labels.isin([group, reference]))), reference
+    )
+    chosen = outcomes.labels["view"].isin(views) & outcomes.labels["metric"].isin(PAPER_METRICS)
+    table = _fit(comparison, outcomes.where(chosen))[1]
+    notes = [f"{PAPER_NOTE}; {why}" if isinstance(why, str) else PAPER_NOTE for why in table["note"]]
+    return table.assign(p=table["p_parametric"], p_corrected=np.nan, note=notes, analysis="paper")
+
+
+def _account(run: Run, comparison: Comparison, n_permutations: int) -> None:
+    """Say who entered, what the user must know, and what was done."""
+    run.used(run.study.subjects[row] for row in comparison.rows)
+    for subject, reason in comparison.left_out.items():
+        run.left_out(subject, reason)
+    if lacking := [f"{subject} ({why})" for subject, why in comparison.left_out.items() if why != "no group"]:
+        run.warn(f"Left out of the comparison: {listing(lacking)}.")
+    for warning in comparison.warnings:
+        run.warn(warning)
+    if LOG_MOTION in comparison.covariates:
+        run.note(f"The model also holds {LOG_MOTION}: the groups differ in it beyond a straight line in mean FD.")
+    if 1 / (n_permutations + 1) > ALPHA:
+        run.warn(f"With {n_permutations} permutations no p-value can reach {ALPHA}. Raise --n-permutations.")
+    terms = ", ".join(filter(None, [*comparison.covariates, comparison.site]))
+    run.methods(
+        f"Graph metrics of {', '.join(comparison.groups)} were compared with those of {comparison.reference} in a "
+        f"linear model{f' adjusted for {terms}' if terms else ''}. P-values came from {n_permutations} permutations "
+        f"(Freedman and Lane 1983){' within sites' if comparison.site else ''}, and were corrected for the "
+        f"family-wise error over {FAMILY}."
+    )
