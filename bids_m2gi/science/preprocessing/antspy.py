@@ -58,7 +58,7 @@ def syn(
     """
     ants = _ants()
     size, points = float(pattern.spacing.min()), moved(linear, pattern.points())
-    moving = image.blurred_to(size).at(points)
+    moving = image.blurred_to(size).extended_at(points)  # zeros past the last slice would pass for the brain's edge
     n_coarser = max(int(np.log2(COARSEST_WARP / size)), 0)
     with TemporaryDirectory(prefix="m2gi-") as folder:
         found = ants.registration(

@@ -18,7 +18,7 @@ def without_bias(head: Volume, guess: Brain) -> Volume:
     is taken out before it.
     """
     # Thinned, not blurred: N4 sharpens the histogram, which needs voxels of pure tissue.
-    step = np.maximum(np.round(SAMPLING / head.spacing), 1).astype(int)
+    step = head.steps_of(SAMPLING)
     sample = head.blurred_to(1.5).thinned(step)
     inside = guess.mask.thinned(step).data & (sample.data > 0)
     solid = inside & (guess.tissues[2].thinned(step).data < 0.2)

@@ -13,7 +13,8 @@ from bids_m2gi.science.preprocessing.volume import Volume
 TISSUES = ("GM", "WM", "CSF")
 PRIOR_FLOOR = 0.1  # lets the image overrule the template
 NEIGHBOUR_WEIGHT = 1.5
-N_ROUNDS = 6
+N_ROUNDS = 8
+BIAS_FWHM = 30.0  # mm
 
 
 @dataclass(frozen=True)
@@ -63,19 +64,30 @@ def segment(t1w: Volume, mask: np.ndarray, priors: np.ndarray) -> tuple[Volume, 
     """Tissue probabilities by expectation-maximisation, from the template's (3, n) priors at the mask's voxels.
 
     p_k ∝ (prior_k + 0.1) · exp(−(y − μ_k)² / 2σ² + 1.5 · mean of p_k over the 27 nearest voxels).
-    The classes share σ, so a brighter voxel is never more likely to be a darker tissue.
+    The classes share σ, so a brighter voxel is never more likely to be a darker tissue. Each round also takes
+    out the shading that is left in y.
     """
-    values = t1w.data[mask]
-    levels = tissue_levels(values, priors).astype(np.float32)
-    values = np.minimum(values, 2 * levels[1] - levels[0])  # vessels and fat
+    observed, gain = t1w.data[mask], np.ones(1, np.float32)
+    levels = tissue_levels(observed, priors).astype(np.float32)
     variance = (np.ptp(levels) / 6) ** 2
     log_priors, neighbours = np.log(priors + PRIOR_FLOOR), np.zeros_like(priors)
     maps = np.zeros((3, *mask.shape), np.float32)
     for _ in range(N_ROUNDS):
+        values = np.minimum(observed / gain, 2 * levels[1] - levels[0])  # vessels and fat are clipped
         misfit = (values - levels[:, None]) ** 2
         posterior = softmax(log_priors - misfit / (2 * variance) + NEIGHBOUR_WEIGHT * neighbours, axis=0)
         levels = (posterior * values).sum(axis=1) / posterior.sum(axis=1)
         variance = (posterior * misfit).sum() / values.size
         maps[:, mask] = posterior
         neighbours = ndimage.uniform_filter(maps, (1, 3, 3, 3))[:, mask]
+        gain = _residual_bias(t1w, maps, levels, mask)
     return tuple(t1w.holding(p) for p in maps)
+
+
+def _residual_bias(t1w: Volume, maps: np.ndarray, levels: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """At the mask's voxels: how much brighter the grey and white matter nearby are than their tissues' levels."""
+    step = t1w.steps_of(3.0)
+    grey, white = (t1w.holding(p).thinned(step).data for p in maps[:2])
+    solid, sample = grey + white > 0.9, t1w.thinned(step)
+    ratio = sample.data / np.where(solid, levels[0] * grey + levels[1] * white, 1)
+    return sample.holding(sample.holding(ratio).local_mean(solid, BIAS_FWHM)).extended_at(t1w.points(mask))

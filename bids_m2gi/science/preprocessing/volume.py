@@ -65,6 +65,10 @@ class Volume:
         data = ndimage.affine_transform(self.blurred_to(size).data, to_old, output_shape=shape, order=1, mode="nearest")
         return Volume(data, self.affine @ to_old)
 
+    def steps_of(self, size: float) -> np.ndarray:
+        """The whole number of voxels nearest to `size` along each axis, and at least one."""
+        return np.maximum(np.round(size / self.spacing), 1).astype(int)
+
     def thinned(self, step: ArrayLike) -> "Volume":
         """Every `step`-th voxel, from the first."""
         steps = np.broadcast_to(step, 3)
