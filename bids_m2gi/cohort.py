@@ -82,10 +82,11 @@ class Cohort:
         return {**self.groups, EVERYONE: np.arange(len(self))}
 
     def subset(self, rows: Sequence[int] | np.ndarray) -> Cohort:
-        """The subjects at these row numbers, or under this Boolean mask."""
+        """The subjects at these row numbers, or under this Boolean mask. `group` keeps the whole's categories."""
         rows = np.arange(len(self))[np.asarray(rows)] if len(rows) else np.arange(0)
         views = {view: matrices[rows] for view, matrices in self.views.items()}
-        return replace(self, participants=self.participants.iloc[rows].reset_index(drop=True), views=views)
+        people = self.participants.astype({"group": "category"}) if "group" in self.participants else self.participants
+        return replace(self, participants=people.iloc[rows].reset_index(drop=True), views=views)
 
     def to_pyg(self, view: str | None = None, density: float = 0.2) -> list[Any]:
         """One labelled torch-geometric graph for each subject."""

@@ -8,32 +8,49 @@ from difflib import get_close_matches
 
 
 class M2giError(Exception):
-    """A failure whose message is meant for the user."""
+    """Any other failure."""
 
     status = 1
 
+    @staticmethod
+    def with_status(status: int, message: str) -> "M2giError":
+        """The error that a job's record stands for."""
+        return {kind.status: kind for kind in M2giError.__subclasses__()}.get(status, M2giError)(message)
+
 
 class InvalidDatasetError(M2giError):
+    """The input is not a valid dataset."""
+
     status = 16
 
 
 class EmptySelectionError(M2giError):
+    """The selection matched nothing."""
+
     status = 18
 
 
 class UsageError(M2giError, ValueError):
+    """An option or an argument is wrong."""
+
     status = 64
 
 
 class DataError(M2giError, ValueError):
+    """An input file holds bad data."""
+
     status = 65
 
 
 class MissingInputError(M2giError):
+    """An input is missing."""
+
     status = 66
 
 
 class WriteError(M2giError):
+    """An output cannot be written."""
+
     status = 73
 
 

@@ -1,0 +1,98 @@
+"""A dataset's top level: what it is, who is in it, and the files that make m2gi's outputs a derivative."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bids_m2gi.dataset.files import read_json
+from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.errors import DataError, InvalidDatasetError, WriteError
+from bids_m2gi.release import __version__
+
+DESCRIPTION = "dataset_description.json"
+IGNORED = (
+    *("*.html", "figures", "group", "augmented", "preprocessed"),
+    *(f"*_{suffix}.*" for suffix in ("timeseries", "relmat", "metrics", "graph", "regions", "voxels", "qc", "index")),
+    "*_stat-coverage_bold.*",
+)
+README = """\
+This BIDS derivative was made by m2gi.
+
+sub-*/      each subject's parcel time series, connectivity matrices, graphs and their metrics
+tpl-*/      the learnt atlases
+group/      averages, scores, comparisons and the connectional brain template
+augmented/  synthetic subjects
+logs/       the methods text (CITATION.md), the log, and the records from which a rerun knows what is done
+
+Open group.html and sub-*.html in a browser. Each file's JSON sidecar gives its sources and settings.
+"""
+
+
+def read_description(dataset: Path) -> dict[str, Any]:
+    """A dataset's description; empty where it has none."""
+    try:
+        return read_json(dataset / DESCRIPTION) if (dataset / DESCRIPTION).exists() else {}
+    except DataError as error:
+        raise InvalidDatasetError(str(error)) from None
+
+
+def made_by(dataset: Path) -> str | None:
+    """The name of the tool that made a dataset."""
+    description = read_description(dataset)
+    tools = description.get("GeneratedBy") or [description.get("PipelineDescription") or {}]
+    return tools[0].get("Name") if isinstance(tools, list) and isinstance(tools[0], dict) else None
+
+
+def is_synthetic(dataset: Path) -> bool:
+    """Whether a dataset's subjects were generated from a template."""
+    return bool(read_description(dataset).get("Synthetic"))
+
+
+def subjects_in(dataset: Path) -> list[str]:
+    """The `sub-*` folders, linked ones too. Nothing in them is opened."""
+    with os.scandir(dataset) as entries:
+        return sorted(entry.name for entry in entries if re.fullmatch(r"sub-[^_.]+", entry.name) and entry.is_dir())
+
+
+def describe(out: Writer, name: str, **more: Any) -> None:
+    """Write a derivative's description and `.bidsignore`."""
+    out.json(DESCRIPTION, _description(name, **more))
+    out.data(".bidsignore", "\n".join(IGNORED) + "\n")
+
+
+def _description(name: str, **more: Any) -> dict[str, Any]:
+    tool = {"Name": "m2gi", "Version": __version__}
+    return {"Name": name, "BIDSVersion": "1.11.0", "DatasetType": "derivative", "GeneratedBy": [tool], **more}
+
+
+def claim_output(folder: Path, links: Mapping[str, Path], synthetic: bool) -> None:
+    """Make `folder` m2gi's, or refuse it. What a user has added to its top-level files stays."""
+    if folder.exists() and not folder.is_dir():
+        raise WriteError(f"{folder} is a file. Give a folder for OUTPUT_DIR.")
+    theirs = [
+        path for pattern in ("sub-*", "tpl-*", "group*", "README", ".bidsignore") for path in folder.glob(pattern)
+    ]
+    is_described = (folder / DESCRIPTION).exists()  # looked at last: a job beside this one writes it first
+    if made_by(folder) != "m2gi" if is_described else theirs:
+        owner = made_by(folder) or "another tool"
+        raise WriteError(f"{folder} holds a dataset of {owner}, which m2gi will not write into. Give a new folder.")
+    out = Writer(folder)
+    before = read_description(folder)
+    ours = _description(before.get("Name", "m2gi outputs"), **{"Synthetic": True} if synthetic else {})
+    ours["DatasetLinks"] = before.get("DatasetLinks", {}) | {name: path.as_uri() for name, path in links.items()}
+    if before | ours != before:
+        out.json(DESCRIPTION, before | ours)
+    if not (folder / "README").exists():
+        out.data("README", README)
+    ignored = (folder / ".bidsignore").read_text().splitlines() if (folder / ".bidsignore").exists() else []
+    if set(IGNORED) - set(ignored):
+        out.data(".bidsignore", "\n".join(dict.fromkeys([*ignored, *IGNORED])) + "\n")
+    try:
+        (folder / "logs").mkdir(exist_ok=True)
+        (folder / "logs" / "m2gi.log").open("a").close()
+    except OSError as error:
+        raise WriteError(
+            f"{folder} cannot be written: {error.strerror}. Give a folder that this user may write."
+        ) from None

@@ -1,0 +1,53 @@
+"""An input file, and opening one, with the failures that any file can have."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from bids_m2gi.dataset.naming import Entities
+from bids_m2gi.errors import DataError, MissingInputError
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    entities: Entities
+    suffix: str
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """Of a BOLD run, a T1w image or a parcel series, with what it inherits."""
+    passes: bool = True
+    """Whether the user's filter for its datatype lets it through."""
+
+    @property
+    def datatype(self) -> str:
+        return self.path.parent.name
+
+
+def require(path: Path) -> Path:
+    """`path`, if there is a file to read."""
+    if path.is_symlink() and not path.exists():
+        raise MissingInputError(f"{path} is a link whose content is not here. Fetch it: datalad get {path}")
+    if not path.is_file():
+        raise MissingInputError(f"{path} is not an existing file. Check the path, and that it is mounted.")
+    return path
+
+
+def read_text(path: Path) -> str:
+    try:
+        return require(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+    except PermissionError:
+        raise MissingInputError(f"{path} may not be read by this user. Change its permissions.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = orjson.loads(read_text(path))
+    except orjson.JSONDecodeError as error:
+        raise DataError(f"{path} is not valid JSON ({error}). Correct or restore the file.") from None
+    if not isinstance(content, dict):
+        raise DataError(f"{path} holds no JSON object. Put its content in {{braces}}, as keys and values.")
+    return content

@@ -1,0 +1,153 @@
+"""What each job did and wrote, kept in `logs/jobs`. Reruns, and the removal of stale files, rest on these records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import orjson
+
+from bids_m2gi.dataset.writing import PARTIAL, Writer
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Record:
+    """One job's outcome."""
+
+    name: str
+    fingerprint: str = ""
+    """A hash of its inputs and settings."""
+    code: str = ""
+    """A hash of the code that ran it and the jobs before it."""
+    state: Literal["done", "skipped", "failed"] = "failed"
+    message: str = ""
+    """Why it was skipped or failed."""
+    status: int = 0
+    after: dict[str, str] = field(default_factory=dict)
+    """The fingerprints of the jobs that it followed."""
+    files: dict[str, int] = field(default_factory=dict)
+    """The sizes of the files that it wrote, by their paths from the output folder. Only those in it are removed."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    methods: list[str] = field(default_factory=list)
+    used: dict[str, str] = field(default_factory=dict)
+    """The subjects who entered, each with a remark or an empty one."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Records:
+    """The records of one output folder."""
+
+    root: Path
+
+    def _file(self, name: str, ending: str = ".json") -> Path:
+        return self.root / "logs" / "jobs" / (name + ending)
+
+    def get(self, name: str) -> Record | None:
+        """A job's record. One that is absent or unreadable only means that the job must run."""
+        with suppress(FileNotFoundError, orjson.JSONDecodeError, TypeError):
+            return Record(**orjson.loads(self._file(name).read_bytes()))
+        return None
+
+    def names(self, folder: str) -> list[str]:
+        """The jobs under `folder/` that have run or begun."""
+        files = (file for file in self._file(folder, "").rglob("[!.]*") if file.suffix in (".json", ".begun"))
+        return sorted({file.relative_to(self._file("", "")).with_suffix("").as_posix() for file in files})
+
+    def under(self, folder: str) -> list[Record]:
+        return [record for name in self.names(folder) if (record := self.get(name))]
+
+    def interrupted(self, name: str) -> bool:
+        """Whether the job began to write, and has not succeeded since."""
+        return self._file(name, ".begun").exists()
+
+    def current(self, names: Iterable[str]) -> dict[str, Record]:
+        """Those of these jobs that finished, and rest on no job that has changed or failed since."""
+
+        @cache
+        def checked(name: str) -> Record | None:
+            record = self.get(name)
+            if record is None or record.state == "failed" or self.interrupted(name):
+                return None
+            earlier = ((checked(other), fingerprint) for other, fingerprint in record.after.items())
+            return record if all(found and found.fingerprint == then for found, then in earlier) else None
+
+        return {name: record for name in names if (record := checked(name))}
+
+    def is_whole(self, record: Record) -> bool:
+        """Whether all that a job wrote is still there."""
+        return not self.interrupted(record.name) and all(
+            self._size(file) == size for file, size in record.files.items()
+        )
+
+    def _size(self, file: str) -> int | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return (self.root / file).stat().st_size
+        return None
+
+    def announce(self, record: Record, path: Path) -> None:
+        """Note a file before it is written, so that it is known even if the job is killed."""
+        file = (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+        journal = self._file(record.name, ".begun")
+        if not record.files:
+            journal.parent.mkdir(parents=True, exist_ok=True)
+        with journal.open("a", encoding="utf-8") as stream:
+            stream.write(file + "\n")
+        record.files[file] = 0
+
+    def finish(self, record: Record) -> None:
+        """Store a record. Success removes what earlier tries left; failure keeps all, for a later success to remove."""
+        record.files = {file: size for file in record.files if (size := self._size(file)) is not None}
+        if record.state != "failed":
+            self._remove_files(record.name, keep=set(record.files))
+        elif earlier := self.get(record.name):
+            record.files = earlier.files | record.files
+        Writer(self.root).json(self._file(record.name), asdict(record))
+        if record.state != "failed":
+            self._file(record.name, ".begun").unlink(missing_ok=True)
+
+    def retire(self, names: list[str], successors: list[str]) -> None:
+        """Remove these jobs' records and files, but for any file that one of the `successors` has written."""
+        if not names:
+            return
+        keep = {file for name in successors if (record := self.get(name)) for file in record.files}
+        for name in names:
+            self._remove_files(name, keep)
+            for ending in (".json", ".begun"):
+                self._file(name, ending).unlink(missing_ok=True)
+
+    def _remove_files(self, name: str, keep: set[str]) -> None:
+        """A file whose size has changed since the job wrote it is someone's own work, and stays."""
+        record = self.get(name)
+        stale = {file for file, size in record.files.items() if self._size(file) == size} if record else set()
+        if self.interrupted(name):
+            begun = self._file(name, ".begun").read_text(encoding="utf-8").split("\n")[:-1]
+            stale |= set(begun)
+            if len(begun) > len(keep):  # an earlier try was cut off, perhaps in the middle of a file
+                self._remove_partial([self._file(name), *(self.root / file for file in begun)])
+        for file in stale - keep:
+            path = self.root / file
+            if ".." not in path.parts[len(self.root.parts) :] and path.is_relative_to(self.root):
+                path.unlink(missing_ok=True)
+                self._prune(path.parent)
+
+    def _remove_partial(self, paths: list[Path]) -> None:
+        names = {path.name for path in paths}
+        for folder in {path.parent for path in paths}:
+            for partial in folder.glob(f"{PARTIAL}*-*"):
+                if partial.name.split("-", 2)[2] in names:
+                    partial.unlink(missing_ok=True)
+
+    def _prune(self, folder: Path) -> None:
+        with suppress(OSError):
+            while folder != self.root:
+                folder.rmdir()
+                folder = folder.parent

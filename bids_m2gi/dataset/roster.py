@@ -1,0 +1,146 @@
+"""Who enters the group level: the subjects whose outputs are finished and were made alike."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.config import flag
+from bids_m2gi.dataset.derivative import subjects_in
+from bids_m2gi.dataset.naming import is_rest
+from bids_m2gi.dataset.participants import read_participants
+from bids_m2gi.dataset.records import Records
+from bids_m2gi.dataset.subjects import SubjectIndex, index_file, read_index
+from bids_m2gi.errors import DataError, EmptySelectionError, MissingInputError, UsageError, listing
+
+
+@dataclass(frozen=True)
+class Roster:
+    participants: pd.DataFrame
+    """Those who enter, in the order of their ids."""
+    task: str | None
+    settings: dict[str, Any]
+    synthetic: bool = False
+    absent: dict[str, str] = field(default_factory=dict)
+    """The others, each with the reason."""
+
+
+def draw_up(
+    root: Path,
+    table: Path | None,
+    group_column: str | None = None,
+    subjects: Sequence[str] | None = None,
+    tasks: Sequence[str] = (),
+) -> Roster:
+    """The roster of an output folder, from these `subjects` or else from all who are there."""
+    indexes, absent = _finished(root, subjects or subjects_in(root))
+    task = _one_task(indexes.values(), tasks)
+    for subject, index in list(indexes.items()):
+        reason = _why_not(index, task)
+        if reason:
+            absent[subject] = reason
+            del indexes[subject]
+    if not indexes:
+        reasons = listing((f"{subject}: {reason}" for subject, reason in absent.items()), most=3)
+        raise MissingInputError(
+            f"{root} holds no subject with usable participant-level outputs{f' ({reasons})' if reasons else ''}. "
+            "Run the participant level into this folder first."
+        )
+    people = _people(list(indexes), table, group_column)
+    motion = pd.Series([_mean_fd(index, task) for index in indexes.values()])
+    if motion.notna().any():
+        stated = pd.to_numeric(people["mean_fd"], errors="coerce") if "mean_fd" in people else np.nan
+        people["mean_fd"] = motion.fillna(stated)
+    synthetic = _common({subject: {"synthetic": index.synthetic} for subject, index in indexes.items()})["synthetic"]
+    settings = _common({subject: index.settings for subject, index in indexes.items()})
+    return Roster(people, task, settings, synthetic, dict(sorted(absent.items())))
+
+
+def _finished(root: Path, subjects: Sequence[str]) -> tuple[dict[str, SubjectIndex], dict[str, str]]:
+    records = Records(root)
+    indexes, absent = {}, {}
+    for subject in sorted(subjects):
+        job, file = f"{subject}/networks", root / index_file(subject)
+        record = records.get(job)
+        if record and record.state != "done":
+            absent[subject] = f"the participant level {'failed' if record.state == 'failed' else 'skipped it'}: "
+            absent[subject] += record.message
+        elif record and not records.current([job]):
+            absent[subject] = "the participant level was interrupted"
+        elif file.exists():
+            indexes[subject] = read_index(file)
+        else:
+            absent[subject] = "the participant level has not been run"
+    return indexes, absent
+
+
+def _one_task(indexes: Iterable[SubjectIndex], wanted: Sequence[str]) -> str | None:
+    found = sorted({network.task for index in indexes for network in index.networks if network.task is not None})
+    if wanted and found:
+        task = "+".join(sorted(wanted))
+        if task not in found:
+            raise EmptySelectionError(
+                f"The participant level made no networks of the task {task}, but of {listing(found)}. "
+                "Run it with the same --task-id."
+            )
+        return task
+    candidates = [task for task in found if is_rest(task)] or found
+    if len(candidates) > 1:
+        raise UsageError(
+            f"The subjects have networks of the tasks {listing(candidates)}, which are never pooled unasked. "
+            "Choose one with --task-id, or name several at both levels to pool them."
+        )
+    return candidates[0] if candidates else None
+
+
+def _why_not(index: SubjectIndex, task: str | None) -> str | None:
+    if any(network.task in (None, task) for network in index.networks):
+        return None
+    reasons = dict.fromkeys(run.left_out for run in index.runs if run.left_out)
+    return " ".join(reasons) or f"it has no run of the task {task}"
+
+
+def _mean_fd(index: SubjectIndex, task: str | None) -> float:
+    runs = [run for run in index.runs if run.task == task and not run.left_out]
+    known = [(run.quality["mean_fd"], run.weight) for run in runs if run.quality.get("mean_fd") is not None]
+    return float(np.average([fd for fd, _ in known], weights=[weight for _, weight in known])) if known else np.nan
+
+
+def _people(subjects: list[str], table: Path | None, group_column: str | None) -> pd.DataFrame:
+    people = pd.DataFrame({"participant_id": subjects})
+    if table is None:
+        if group_column:
+            raise MissingInputError("--group-column needs a participants.tsv. Name one with --participants-file.")
+        return people
+    listed = read_participants(table, group_column)
+    if "group" in listed and not listed["participant_id"].isin(subjects).any():
+        raise DataError(
+            f"{table} lists none of the subjects: it has {listing(listed['participant_id'], 3)}, and they are "
+            f"{listing(subjects, 3)}. Write the ids as the folders have them, with any leading zeros."
+        )
+    people = people.merge(listed, how="left", on="participant_id")
+    has_groups = "group" not in people or people["group"].notna().any()
+    return people if has_groups else people.drop(columns=["group", "group_name"])
+
+
+def _common(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The settings that the subjects share. One that a subject lacks did not concern it."""
+    holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    common = {}
+    for subject, own in settings.items():
+        for name, value in own.items():
+            holders[name][str(value)].append(subject)
+            common[name] = value
+    for name, values in holders.items():
+        if len(values) > 1:
+            sides = "; ".join(f"{value} for {listing(subjects, 3)}" for value, subjects in values.items())
+            what = name if name in ("preprocessing", "series", "synthetic", "grid") else flag(name)
+            raise DataError(
+                f"The subjects differ in {what}, so they cannot be pooled: {sides}. Run the participant level "
+                "for all of them alike, or choose subjects with --participant-label."
+            )
+    return common

@@ -1,0 +1,186 @@
+"""The group level's view of an output folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.cohort import Cohort
+from bids_m2gi.dataset.files import read_json, require
+from bids_m2gi.dataset.grids import Grid
+from bids_m2gi.dataset.matrices import read_stored_matrix
+from bids_m2gi.dataset.naming import group_file, sidecar_of
+from bids_m2gi.dataset.participants import TEXT_COLUMNS, reference_group
+from bids_m2gi.dataset.records import Records
+from bids_m2gi.dataset.roster import Roster
+from bids_m2gi.dataset.subjects import Scope, StoredNetwork, StoredRun, SubjectIndex, index_file, read_index
+from bids_m2gi.dataset.tables import is_number, tidy
+from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.errors import DataError, UsageError, listing, suggest
+
+ROSTER = group_file("participants.tsv")
+_COLUMNS = {
+    "participant_id": "The subject.",
+    "group": "The group's label, as file names have it.",
+    "group_name": "The group as the participants' table has it.",
+    "mean_fd": "Mean framewise displacement in mm: from the confounds, else from the participants' table.",
+}
+
+
+def read_stored_table(path: Path, text: Iterable[str] = ()) -> pd.DataFrame:
+    """A table that m2gi wrote. The `text` columns are never read as numbers, and only `n/a` is missing."""
+    options: dict[str, Any] = {"na_values": ["n/a"], "keep_default_na": False, "float_precision": "round_trip"}
+    return pd.read_csv(require(path), sep="\t", dtype=dict.fromkeys(text, str), **options)
+
+
+@dataclass(frozen=True)
+class Study:
+    """The subjects who entered the group level, and their stored outputs. Files are read when first needed."""
+
+    root: Path
+    roster: Roster
+
+    @property
+    def participants(self) -> pd.DataFrame:
+        """`participant_id`; `group` and `mean_fd` where known; and the user's columns, named in lower case."""
+        return self.roster.participants
+
+    @property
+    def subjects(self) -> list[str]:
+        return self.participants["participant_id"].tolist()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The participant level's settings, by option name."""
+        return self.roster.settings
+
+    @property
+    def cohorts(self) -> dict[str, list[str]]:
+        """The subjects of each group, and then of `all`."""
+        subjects = self.subjects
+        return {label: [subjects[row] for row in rows] for label, rows in Cohort(self.participants, {}).cohorts.items()}
+
+    def reference_group(self, wanted: str | None) -> tuple[str, str] | None:
+        """The reference group's label and the reason for it, given `--reference-group`. None without groups."""
+        return reference_group(self.participants, wanted)
+
+    def column(self, name: str, option: str, numbers_expected: bool = True) -> str:
+        """The participants' column that a user means by `name`, which they gave to `option`."""
+        if tidy(name) not in self.participants:
+            choices = self.participants.columns.drop(list(TEXT_COLUMNS), errors="ignore")
+            raise UsageError(f"{option}: the participants' table has no column '{name}'. {suggest(name, choices)}")
+        values = self.participants[tidy(name)].dropna()
+        if numbers_expected and not pd.api.types.is_numeric_dtype(values):
+            numeric = values.map(is_number)
+            if 2 * numeric.sum() > len(values):
+                odd = values[~numeric] if not numeric.all() else values[values.str.contains(",")]
+                raise DataError(
+                    f"{option}: the column '{name}' of the participants' table holds numbers, and also "
+                    f"{listing(map(repr, odd.unique()), 3)}. Write plain numbers with decimal points, or n/a."
+                )
+        return tidy(name)
+
+    @cached_property
+    def _read(self) -> dict[str, SubjectIndex]:
+        return {}
+
+    def index(self, subject: str) -> SubjectIndex:
+        if subject not in self._read:
+            self._read[subject] = read_index(self.root / index_file(subject))
+        return self._read[subject]
+
+    def runs(self, subject: str) -> list[StoredRun]:
+        """A subject's runs of the study's task that were not left out."""
+        return [run for run in self.index(subject).runs if run.task == self.roster.task and not run.left_out]
+
+    def voxel_runs(self, subject: str) -> list[StoredRun]:
+        return [run for run in self.runs(subject) if run.voxels]
+
+    @property
+    def space(self) -> str | None:
+        """The template space of the voxel series."""
+        return self.settings.get("space")
+
+    @property
+    def grid(self) -> Grid:
+        """The analysis grid. Only a study with voxel series has one."""
+        return Grid(tuple(self.settings["grid"]["shape"]), np.array(self.settings["grid"]["affine"]))
+
+    @cached_property
+    def networks(self) -> dict[str, dict[str, StoredNetwork]]:
+        """`{view: {subject: network}}`, with those of the learnt atlases where they are current."""
+        files = (self.root / index_file(subject, "learnt") for subject in self.subjects)
+        learnt = [read_index(file) for file in files if file.exists()]
+        records = Records(self.root)
+        current = records.current(index.job for index in learnt if index.job)
+        learnt = [index for index in learnt if index.job in current or not records.get(index.job or "")]
+        found: dict[str, dict[str, StoredNetwork]] = {}
+        for index in [*map(self.index, self.subjects), *learnt]:
+            for network in index.networks:
+                if network.task in (None, self.roster.task):
+                    found.setdefault(network.view, {}).setdefault(index.subject, network)
+        return dict(sorted(found.items()))
+
+    def views(self, *scopes: Scope) -> list[str]:
+        """The views of these scopes, or of all."""
+        return [view for view, held in self.networks.items() if not scopes or next(iter(held.values())).scope in scopes]
+
+    def load(self, views: Sequence[str]) -> Cohort:
+        """Every subject's matrices of these views. Regions are matched by name."""
+        for view in views:
+            if view not in self.networks:
+                raise UsageError(f"{self.root} holds no view '{view}'. {suggest(view, self.networks)}")
+        stacks = {view: self._stack(view) for view in views}
+        regions = {view: names for view, (names, _) in stacks.items()}
+        return Cohort(self.participants.copy(), {view: stack for view, (_, stack) in stacks.items()}, regions)
+
+    def _stack(self, view: str) -> tuple[list[str], np.ndarray]:
+        places: dict[str, int] = {}
+        stack = np.empty((len(self.subjects), 0, 0), np.float32)
+        for row, subject in enumerate(self.subjects):
+            if subject not in self.networks[view]:
+                continue
+            path = self.root / self.networks[view][subject].matrix
+            regions, matrix = read_stored_matrix(path)
+            if places and 2 * len(places.keys() & regions) < min(len(places), len(regions)):
+                raise DataError(
+                    f"{path} names its regions ({listing(regions, 3)}) otherwise than the subjects before it "
+                    f"({listing(places, 3)}). Regions are matched by name: name them alike in the input."
+                )
+            order = [places.setdefault(region, len(places)) for region in regions]
+            if grown := len(places) - stack.shape[1]:
+                stack = np.pad(stack, [(0, 0), (0, grown), (0, grown)], constant_values=np.nan)
+            stack[row][np.ix_(order, order)] = matrix
+        return list(places), stack
+
+    def metrics(self, view: str) -> pd.DataFrame:
+        """All subjects' graph metrics of a view: `participant_id`, and the columns of `metrics.tsv`."""
+        files = {subject: network.metrics for subject, network in self.networks[view].items() if network.metrics}
+        text = ("metric", "node", "density", "note")
+        tables = {subject: read_stored_table(self.root / file, text) for subject, file in files.items()}
+        return pd.concat(tables, names=["participant_id", None]).reset_index(level=0).reset_index(drop=True)
+
+    def regions(self, view: str) -> pd.DataFrame | None:
+        """A view's regions by name, with `x`, `y`, `z` in mm and perhaps `network`. None for ready parcels."""
+        file = next((network.regions for network in self.networks[view].values() if network.regions), None)
+        return read_stored_table(self.root / file, ["name", "network"]).set_index("name") if file else None
+
+
+def write_roster(out: Writer, roster: Roster) -> None:
+    text = [name for name, column in roster.participants.items() if not pd.api.types.is_numeric_dtype(column)]
+    facts = {"Task": roster.task, "Settings": roster.settings, "Synthetic": roster.synthetic, "Absent": roster.absent}
+    columns = dict.fromkeys(roster.participants, "As in the participants' table.") | _COLUMNS
+    out.table(ROSTER, roster.participants, columns, {**facts, "TextColumns": text})
+
+
+def open_study(root: Path) -> Study:
+    """The study as the group level last drew it up."""
+    facts = read_json(root / sidecar_of(ROSTER))
+    people = read_stored_table(root / ROSTER, facts["TextColumns"])
+    return Study(root, Roster(people, facts["Task"], facts["Settings"], facts["Synthetic"], facts["Absent"]))

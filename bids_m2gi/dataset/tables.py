@@ -1,0 +1,158 @@
+"""Tables as people save them: any usual separator, decimal commas, stray spaces, empty rows and a title above."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.dataset.files import read_text, require
+from bids_m2gi.errors import DataError, listing
+
+MAX_TABLE_MB = 1000
+MISSING = frozenset({"", "n/a", "na", "nan", "#n/a", "null"})
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE | re.ASCII)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_SEPARATORS = "\t;, "
+
+Row = list[str]
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in MISSING
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def tidy(name: str) -> str:
+    """A column's name without regard to case or spacing."""
+    return "_".join(name.casefold().split())
+
+
+def _separator(lines: list[str]) -> str:
+    """The first separator that most of the lines hold; a title may hold another."""
+    sample = lines[-40:]
+    return next((mark for mark in _SEPARATORS if 2 * sum(mark in line for line in sample) > len(sample)), "\t")
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The stripped cells of each row that has any, without `#` comments or empty columns on the right."""
+    if require(path).stat().st_size > MAX_TABLE_MB * 2**20:
+        raise DataError(f"{path} is larger than the limit of {MAX_TABLE_MB} MB for a table. Split it.")
+    lines = [line for line in read_text(path).split("\n") if line.strip() and not re.match(r"#(?!N/A)", line)]
+    separator = _separator([line.strip(" ") for line in lines])
+    text = "\n".join(line.strip(" ") for line in lines)
+    try:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
+        rows = [row for row in (list(map(str.strip, cells)) for cells in reader) if any(row)]
+    except csv.Error as error:
+        raise DataError(f"{path} cannot be read as a table ({error}). Check its quotation marks.") from None
+    if not rows:
+        raise DataError(f"{path} is empty. Make or copy the file again.")
+    width = max(_filled(row) for row in rows)
+    return [row[:width] for row in rows]
+
+
+def _filled(row: Row) -> int:
+    """A row's length without the empty cells at its end."""
+    return next(index for index in range(len(row), 0, -1) if row[index - 1])
+
+
+def to_numbers(rows: Sequence[Row], path: Path) -> np.ndarray:
+    """Rows of equal length as floats. Missing and infinite values are NaN."""
+    try:
+        values = np.array(rows, dtype=float)
+    except ValueError:
+        cells = [cell for row in rows for cell in row]
+        _check_numbers(cells, path)
+        values = np.array([np.nan if is_missing(cell) else cell.replace(",", ".") for cell in cells], dtype=float)
+    return np.where(np.isfinite(values), values, np.nan).reshape(len(rows), -1)
+
+
+def _check_numbers(cells: list[str], path: Path) -> None:
+    wrong = next((cell for cell in cells if not (is_number(cell) or is_missing(cell))), None)
+    if wrong is not None:
+        raise DataError(f"{path} holds '{wrong[:40]}' where a number belongs. Write a plain number, or n/a.")
+    commas = [cell for cell in cells if "," in cell]
+    if commas and all(_THOUSANDS.fullmatch(cell) for cell in commas):
+        raise DataError(
+            f"{path} holds '{commas[0]}', whose comma may mark thousands or decimals. "
+            "Save it with decimal points and no thousands separator."
+        )
+
+
+def unique_names(names: Sequence[str], path: Path, what: str) -> list[str]:
+    """Names on one line each, which must be there and differ."""
+    names = [" ".join(name.split()) for name in names]
+    repeated = [name for name, count in Counter(names).items() if count > 1 and name]
+    if repeated:
+        raise DataError(f"{path} repeats the {what} {listing(repeated)}. Give each once.")
+    if "" in names:
+        raise DataError(f"{path} has no {what} in position {names.index('') + 1}. Fill it in.")
+    return names
+
+
+def read_named(path: Path, keys: Collection[str]) -> tuple[pd.DataFrame, str]:
+    """A table of text with `tidy` column names and None where a value is missing, and its key column.
+
+    The header is the first row that has one of the `keys`.
+    """
+    rows = read_rows(path)
+    start = next((index for index, row in enumerate(rows) if any(tidy(cell) in keys for cell in row)), None)
+    if start is None:
+        raise DataError(f"{path} has no column named {next(iter(keys))}. Add a header row with that name.")
+    header = [tidy(cell) for cell in rows[start]]
+    unique_names([name for name in header if name], path, "column")
+    for row in rows[start + 1 :]:
+        if _filled(row) > len(header):
+            raise DataError(
+                f"{path}: the row that starts with '{row[0][:40]}' has more cells than the header. "
+                "Put a value that holds the separator in quotation marks, or save the table with tabs."
+            )
+    body = [[None if is_missing(cell) else cell for cell in row[: len(header)]] for row in rows[start + 1 :]]
+    table = pd.DataFrame([row + [None] * (len(header) - len(row)) for row in body], columns=header, dtype=object)
+    return table.loc[:, table.columns != ""], next(key for key in keys if key in header)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A file's rows of one length, below any title."""
+
+    path: Path
+    rows: list[Row]
+
+    @classmethod
+    def read(cls, path: Path) -> "Block":
+        rows = read_rows(path)
+        width = max(len(row) for row in rows[-3:])
+        titles = 0
+        while titles < len(rows) - 1 and _is_title(rows[titles], width):
+            titles += 1
+        for number, row in enumerate(rows[titles:], titles + 1):
+            if len(row) != width:
+                raise DataError(
+                    f"{path}: row {number} has {len(row)} cells where {width} are expected. "
+                    "The file may be cut short: make or copy it again."
+                )
+        return cls(path, rows[titles:])
+
+    def columns(self) -> tuple[list[str], np.ndarray]:
+        """The header, and the numbers under it. An unnamed first column is a row index, and is dropped."""
+        header, *body = self.rows
+        if not body or any(is_number(cell) and not cell.isdigit() for cell in header):
+            raise DataError(f"{self.path} needs a header row of names with numbers under it. Add what is missing.")
+        first = 0 if header[0] else 1
+        return unique_names(header[first:], self.path, "column"), to_numbers([row[first:] for row in body], self.path)
+
+
+def _is_title(row: Row, width: int) -> bool:
+    """A title holds words, and does not fill its row as a header does."""
+    has_words = any(not (is_number(cell) or is_missing(cell)) for cell in row)
+    return has_words and (len(row) != width or 2 * _filled(row) <= width)

@@ -1,0 +1,234 @@
+"""A unit of work, what its step is handed, and how one is run and recorded."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import orjson
+
+from bids_m2gi.dataset.records import Record, Records
+from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.errors import M2giError, Skipped, WriteError
+from bids_m2gi.messages import log
+from bids_m2gi.release import code_digest
+from bids_m2gi.resources import choose_device, thread_limit
+
+if TYPE_CHECKING:
+    from bids_m2gi.dataset.study import Study
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of a step.
+
+    It is run again when its arguments, a file that they name, a job that it follows or m2gi itself has changed,
+    or when a file that it wrote is gone.
+    """
+
+    name: str
+    """A path-like name: `sub-01/networks`, `group/atlas/learn`. With the run's seed it makes the job's."""
+    step: str
+    """`module.function` under `bids_m2gi.steps`, called as `function(run, **arguments)`."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    after: tuple[str, ...] = ()
+    """The jobs whose files it reads, in this stage or an earlier one."""
+    threaded: bool = False
+    """Whether it can use several threads. It gets its share of the cores."""
+    mem_mb: int = 500
+    """The least memory that it needs. A run that has less is refused."""
+    greedy: bool = False
+    """Whether it sizes its work from `run.mem_mb`. It is then given all the memory, and runs alone."""
+    gpu: bool = False
+    """Whether it uses `run.device`. Such jobs take turns on a card."""
+    regardless: bool = False
+    """Whether it also runs after a job that failed."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Jobs that are planned together. The next stage is planned when they have run."""
+
+    title: str
+    jobs: list[Job]
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """What all the jobs of a run share."""
+
+    output_dir: Path
+    work_dir: Path
+    links: Mapping[str, Path] = field(default_factory=dict)
+    seed: int = 0
+    device: str = "auto"
+
+
+@dataclass
+class Run:
+    """What a step is handed: where to write, what it may use, and how to say what it did."""
+
+    place: Workplace
+    record: Record
+    threads: int = 1
+    mem_mb: int = 4000
+
+    @cached_property
+    def records(self) -> Records:
+        return Records(self.place.output_dir)
+
+    @cached_property
+    def out(self) -> Writer:
+        """Writes to the output folder. What an earlier run of the job wrote, and this one does not, is removed."""
+        return Writer(self.place.output_dir, self.place.links, partial(self.records.announce, self.record))
+
+    @cached_property
+    def work(self) -> Writer:
+        """Writes files that only later jobs read, to this output folder's part of the work folder."""
+        folder = self.place.work_dir
+        if not folder.is_relative_to(self.place.output_dir):
+            folder /= hashlib.sha256(bytes(self.place.output_dir)).hexdigest()[:12]
+        return Writer(folder, self.place.links, self.out.announce)
+
+    @cached_property
+    def study(self) -> Study:
+        """The subjects of the group level."""
+        from bids_m2gi.dataset.study import open_study
+
+        return open_study(self.place.output_dir)
+
+    @property
+    def seed(self) -> int:
+        return self.seed_for(self.record.name)
+
+    def seed_for(self, purpose: str) -> int:
+        """A 31-bit seed from `--random-seed` and `purpose` alone."""
+        return int.from_bytes(hashlib.sha256(f"{self.place.seed} {purpose}".encode()).digest()[:4]) >> 1
+
+    @cached_property
+    def device(self) -> str:
+        """`cpu` or `cuda`."""
+        device = choose_device(self.place.device)
+        if self.place.device == "auto":
+            self.note(
+                "--device auto chose " + ("the CUDA card." if device == "cuda" else "the CPU: no card was found.")
+            )
+        return device
+
+    def note(self, text: str) -> None:
+        self.record.notes.append(text)
+
+    def warn(self, text: str) -> None:
+        """Something that the user must see: it goes in the log and at the top of the report."""
+        self.record.warnings.append(text)
+
+    def methods(self, text: str) -> None:
+        """Sentences for the methods text, on what really ran."""
+        self.record.methods.append(text)
+
+    def used(self, subjects: Iterable[str], remark: str = "") -> None:
+        """Say who entered this step, for `subjects.tsv`."""
+        self.record.used.update(dict.fromkeys(subjects, remark))
+
+    def left_out(self, subject: str, reason: str) -> None:
+        self.record.left_out[subject] = reason
+
+    def progress(self, items: Collection[Item], title: str) -> Iterator[Item]:
+        """Iterate with a bar on a terminal, and otherwise with a line a minute."""
+        from tqdm import tqdm
+
+        with tqdm(items, title, leave=False, position=1, disable=None, delay=2) as bar:
+            said = time.monotonic()
+            for done, item in enumerate(bar):
+                if bar.disable and time.monotonic() - said > 60:
+                    log.info("%s: %d of %d", title, done, len(items))
+                    said = time.monotonic()
+                yield item
+
+
+def _identity(value: Any) -> Any:
+    """What stands for an argument in a fingerprint. A file is known by its name, size and time, wherever it lies."""
+    if isinstance(value, Path):
+        status = value.stat() if value.is_file() else None
+        return [value.name, status.st_size, status.st_mtime_ns] if status else value.name
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if hasattr(value, "to_csv"):
+        return value.to_csv()
+    return value.tolist()
+
+
+def _digest(content: object) -> str:
+    options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS
+    return hashlib.sha256(orjson.dumps(content, default=_identity, option=options)).hexdigest()
+
+
+def _expected(job: Job, place: Workplace) -> tuple[Record, list[Record]]:
+    """The record that a job would start with, and those of the jobs that it follows."""
+    records = Records(place.output_dir)
+    earlier = [records.get(name) or Record(name) for name in job.after]
+    outcomes = [(record.fingerprint, record.state) for record in earlier]
+    fingerprint = _digest([place.seed, job.step, dict(job.arguments), outcomes])
+    code = _digest([code_digest(), *(record.code for record in earlier)])
+    return Record(job.name, fingerprint, code, after={record.name: record.fingerprint for record in earlier}), earlier
+
+
+def is_fresh(job: Job, place: Workplace) -> bool:
+    """Whether running a job would only write again what is there."""
+    records = Records(place.output_dir)
+    found = records.get(job.name)
+    if found is None or found.state == "failed":
+        return False
+    expected, _ = _expected(job, place)
+    return (found.fingerprint, found.code) == (expected.fingerprint, expected.code) and records.is_whole(found)
+
+
+def _call(job: Job, run: Run) -> None:
+    module, _, function = job.step.rpartition(".")
+    step = getattr(import_module(f"bids_m2gi.steps.{module}"), function)
+    try:
+        with thread_limit(run.threads):
+            step(run, **job.arguments)
+    except MemoryError as error:
+        raise M2giError("It ran out of memory. Give it more, or set --mem-mb to what there is.") from error
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise WriteError(f"The disk is full ({error}). Make room, and run again.") from error
+        raise
+
+
+def execute(job: Job, place: Workplace, threads: int, mem_mb: int) -> None:
+    """Run a job unless it is fresh, and store its record. A step's failure goes in the record, and is not raised."""
+    if is_fresh(job, place):
+        return
+    record, earlier = _expected(job, place)
+    failed = [other for other in earlier if other.state == "failed"]
+    if failed and not job.regardless:
+        record.message = failed[0].message  # with status 0: it has been reported
+    else:
+        try:
+            _call(job, Run(place, record, threads, mem_mb))
+            record.state = "done"
+        except Skipped as reason:
+            record.state, record.message = "skipped", str(reason)
+        except M2giError as error:
+            log.debug("%s failed:", job.name, exc_info=True)
+            record.message, record.status = str(error), error.status
+        except Exception as error:
+            log.exception("%s met a fault in m2gi. Please report it, with these lines:", job.name)
+            record.message, record.status = f"{type(error).__name__}: {error}", 1
+    Records(place.output_dir).finish(record)
+
+
+def refusal(name: str, error: M2giError) -> Job:
+    """The job that stands in for one that could not be planned, so that the reason is on record."""
+    return Job(name, "outcome.refuse", {"status": error.status, "message": str(error)}, mem_mb=1)

@@ -1,0 +1,108 @@
+"""The group level: the roster, then each step that was asked for, then the report."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from importlib import import_module
+from typing import Any
+
+import orjson
+
+from bids_m2gi.config import GROUP_STEPS, Config, Networks, flag
+from bids_m2gi.dataset.derivative import subjects_in
+from bids_m2gi.dataset.participants import find_participants
+from bids_m2gi.dataset.records import Records
+from bids_m2gi.dataset.roster import draw_up
+from bids_m2gi.dataset.study import Study, open_study
+from bids_m2gi.dataset.subjects import index_file
+from bids_m2gi.errors import EmptySelectionError, M2giError, Skipped, UsageError, listing
+from bids_m2gi.job import Job, Stage, refusal
+from bids_m2gi.messages import log
+from bids_m2gi.plan import template
+
+ROSTER_JOB = "group/subjects"
+_BUILDS_ON = {"compare": "atlas", "template": "atlas", "augment": "template"}
+
+
+def stages(config: Config) -> Iterator[Stage]:
+    study = _draw_up(config)
+    _check_options(config, study)
+    config = replace(config, networks=_inherited(config, study))
+    indexes = [config.output_dir / index_file(subject) for subject in study.subjects]
+    yield Stage("Subjects", [Job(ROSTER_JOB, "roster.write", {"roster": study.roster, "indexes": indexes})])
+    records = Records(config.output_dir)
+    for step in GROUP_STEPS:
+        if step in config.groups.steps:
+            yield from _step(step, config, records)
+    done = tuple(name for step in GROUP_STEPS for name in records.names(f"group/{step}"))
+    summary = Job("group/summary", "roster.summarise", after=(ROSTER_JOB, *done), regardless=True)
+    report = Job("group/report", "reports.group", after=(summary.name, *summary.after), regardless=True)
+    yield Stage("Report", [summary, report])
+
+
+def _draw_up(config: Config) -> Study:
+    root, selection = config.output_dir, config.selection
+    subjects = subjects_in(config.bids_dir) or subjects_in(root)
+    if selection.participant_label:
+        wanted = [f"sub-{label}" for label in selection.participant_label]
+        if unknown := sorted(set(wanted) - {*subjects, *subjects_in(root)}):
+            raise EmptySelectionError(f"--participant-label: {config.bids_dir} has no {listing(unknown)}. Correct it.")
+        subjects = wanted
+    table = find_participants(config.bids_dir, config.inputs.participants_file)
+    return Study(root, draw_up(root, table, config.groups.group_column, subjects, selection.task_id))
+
+
+def _check_options(config: Config, study: Study) -> None:
+    """Refuse at the start what a later step would, and what only the participant level can change."""
+    groups = config.groups
+    study.reference_group(groups.reference_group)
+    for name in groups.covariates:
+        study.column(name, "--covariates")
+    if groups.site_column:
+        study.column(groups.site_column, "--site-column", numbers_expected=False)
+    fixed: dict[str, Any] = {"space": config.selection.space, "resolution": config.atlas.resolution}
+    for name, value in (fixed | asdict(config.denoising)).items():
+        made = study.settings.get(name, value)
+        if name in config.given and made != value and not str(value).endswith(".json"):
+            raise UsageError(
+                f"{flag(name)} is {value}, but the subjects in {study.root} were made with {made}. "
+                "Run the participant level with that option first."
+            )
+    sessions = {run.source.get("ses") for subject in study.subjects for run in study.runs(subject)} - {None}
+    if config.selection.session_label and (others := sessions - set(config.selection.session_label)):
+        raise UsageError(
+            f"The subjects' networks in {study.root} also hold the sessions {listing(sorted(map(str, others)))}. "
+            "Run the participant level with this --session-label first: it reuses the runs that are done."
+        )
+    if "template" in groups.steps:
+        template.check(config, study)
+    if groups.group_column is None and "group" not in study.participants and len(study.subjects) > 1:
+        log.info("There is no column 'group', so there is one cohort, all. --group-column names another column.")
+
+
+def _inherited(config: Config, study: Study) -> Networks:
+    """The networks of learnt atlases are made as the participant level made its own, but for options given now."""
+    own = orjson.loads(orjson.dumps(config.networks))
+    chosen = {name: value if name in config.given else study.settings.get(name, value) for name, value in own.items()}
+    return Networks(**{name: tuple(value) if isinstance(value, list) else value for name, value in chosen.items()})
+
+
+def _step(step: str, config: Config, records: Records) -> Iterator[Stage]:
+    """A step's stages, from `plan/<step>.py`. Its jobs are named `group/<step>/…`, and replace those of earlier runs."""
+    earlier = records.current(records.names(f"group/{_BUILDS_ON[step]}")) if step in _BUILDS_ON else {}
+    names: list[str] = []
+    try:
+        for stage in import_module(f"bids_m2gi.plan.{step}").stages(config, open_study(config.output_dir)):
+            yield Stage(stage.title, [replace(job, after=(ROSTER_JOB, *earlier, *job.after)) for job in stage.jobs])
+            names += [job.name for job in stage.jobs]
+            states = {record.state for job in stage.jobs if (record := records.get(job.name))}
+            if "failed" in states:
+                return
+            if states == {"skipped"}:
+                break
+    except M2giError as error:
+        job = replace(refusal(f"group/{step}/plan", error), after=(ROSTER_JOB,))
+        yield Stage(step.capitalize(), [job])
+        if not isinstance(error, Skipped):
+            return
+        names.append(job.name)
+    records.retire(sorted(set(records.names(f"group/{step}")) - set(names)), names)

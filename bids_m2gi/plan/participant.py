@@ -1,0 +1,190 @@
+"""The participant level: for each subject, any preprocessing, a job for each run, the networks and the report."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bids_m2gi.config import DEFAULT_ATLASES, Config
+from bids_m2gi.dataset.atlas_sources import find_atlas
+from bids_m2gi.dataset.atlases import AtlasSource
+from bids_m2gi.dataset.confounds import Strategy, read_strategy
+from bids_m2gi.dataset.derivative import is_synthetic, subjects_in
+from bids_m2gi.dataset.files import require
+from bids_m2gi.dataset.grids import Grid
+from bids_m2gi.dataset.holdings import PREPROCESSED, Holdings, Inputs, datasets_of, gather, holdings_of, raw_files
+from bids_m2gi.dataset.images import open_bold, ras_grid
+from bids_m2gi.dataset.masks import analysis_grid
+from bids_m2gi.dataset.naming import stem
+from bids_m2gi.dataset.records import Records
+from bids_m2gi.dataset.scans import Scan, run_of
+from bids_m2gi.errors import EmptySelectionError, M2giError, UsageError, listing, suggest
+from bids_m2gi.job import Job, Stage, refusal
+from bids_m2gi.messages import log
+
+BATCH = 300
+"""Subjects planned at once, which bounds the index and the graph of jobs."""
+_BRAIN_MM3 = 2.4e6  # a generous brain mask in MNI space
+
+
+def stages(config: Config) -> Iterator[Stage]:
+    subjects, datasets = _subjects(config), datasets_of(config)
+    planner = _Planner(config, read_strategy(config.denoising.denoise_strategy))
+    for start in range(0, len(subjects), BATCH):
+        holdings = holdings_of(config, datasets, subjects[start : start + BATCH])
+        yield from _preprocess(config, holdings)
+        jobs = [job for subject, held in holdings.items() for job in planner.jobs(subject, held)]
+        yield Stage("Subjects", jobs)
+        planner.retire_vanished_runs()
+    if len(planner.unmatched) == len(subjects):
+        raise EmptySelectionError(
+            f"Nothing in {config.bids_dir} matches the selection for {listing(subjects)}. m2gi reads raw BOLD runs, "
+            "desc-preproc runs, and parcel time series or matrices: check --session-label, --task-id, --space "
+            "and --bids-filter-file."
+        )
+    if planner.unmatched:
+        log.warning("Nothing matches the selection for %s.", listing(planner.unmatched, most=50))
+
+
+def _subjects(config: Config) -> list[str]:
+    wanted = sorted(f"sub-{label}" for label in config.selection.participant_label)
+    present = subjects_in(config.bids_dir)
+    if unknown := sorted(set(wanted) - set(present)):
+        remedy = suggest(unknown[0], present)
+        raise EmptySelectionError(f"--participant-label: {config.bids_dir} has no {listing(unknown)}. {remedy}")
+    if not present:
+        raise EmptySelectionError(f"{config.bids_dir} has no sub-* folder. Give the folder that holds the subjects.")
+    return wanted or present
+
+
+def _preprocess(config: Config, holdings: dict[str, Holdings]) -> Iterator[Stage]:
+    """Preprocess the subjects who have only raw runs, and replace their holdings by the result or by the failure."""
+    raw = {}
+    for subject, held in holdings.items():
+        if not any(isinstance(files, M2giError) for files in held.values()) and (files := raw_files(config, held))[0]:
+            raw[subject] = files
+    if not raw:
+        return
+    from bids_m2gi.plan import preprocess
+
+    stage = preprocess.stage(config, raw)
+    yield stage
+    records = Records(config.output_dir)
+    found = [record for job in stage.jobs if (record := records.get(job.name))]
+    failures = {record.name.partition("/")[0]: record for record in found if record.status}
+    for subject, made in holdings_of(config, [config.output_dir / PREPROCESSED], list(raw)).items():
+        holdings[subject] = {**made, **holdings[subject]}
+        if failure := failures.get(subject):
+            holdings[subject] = {config.bids_dir: M2giError.with_status(failure.status, failure.message)}
+
+
+@dataclass
+class _Planner:
+    config: Config
+    strategy: Strategy
+    unmatched: list[str] = field(default_factory=list)
+    _atlases: dict[str, list[AtlasSource]] = field(default_factory=dict)
+    _planned: list[Inputs] = field(default_factory=list)
+
+    def jobs(self, subject: str, holdings: Holdings) -> list[Job]:
+        try:
+            inputs = gather(self.config, subject, holdings)
+        except UsageError:
+            raise
+        except M2giError as error:
+            return [refusal(f"{subject}/networks", error)]
+        if inputs is None:
+            self.unmatched.append(subject)
+            return []
+        self._planned.append(inputs)
+        config, space = self.config, inputs.scans[0].space if inputs.scans else None
+        atlases = self._atlases_in(space) if space else []
+        grid = analysis_grid(space, config.atlas.resolution, config.atlas.target_mask) if space else None
+        runs = [self._run_job(scan, atlases, grid) for scan in inputs.scans]
+        arguments = {
+            "inputs": inputs,
+            "tasks": config.selection.task_id,
+            "atlases": atlases,
+            "networks": config.networks,
+            "min_time": config.denoising.min_time,
+            "min_coverage": config.parcels.min_coverage,
+            "settings": self._settings(inputs, atlases, grid),
+            "synthetic": is_synthetic(config.bids_dir),
+        }
+        networks = Job(f"{subject}/networks", "connectomes.write", arguments, tuple(job.name for job in runs))
+        return [*runs, networks, Job(f"{subject}/report", "reports.subject", {"subject": subject}, (networks.name,))]
+
+    def _atlases_in(self, space: str) -> list[AtlasSource]:
+        if space not in self._atlases:
+            parcels, datasets = self.config.parcels, self.config.inputs.derivatives
+            names = parcels.atlases or DEFAULT_ATLASES
+            found = [find_atlas(name, space, datasets, parcels.download_atlases) for name in names]
+            if len({atlas.label.casefold() for atlas in found}) < len(found):
+                labels = listing(atlas.label for atlas in found)
+                raise UsageError(f"--atlases: two atlases have one label ({labels}). Rename one of the files.")
+            self._atlases[space] = found
+        return self._atlases[space]
+
+    def _run_job(self, scan: Scan, atlases: Sequence[AtlasSource], grid: Grid | None) -> Job:
+        name, config = _run_name(scan.source), self.config
+        seed = require(config.atlas.seed_mask) if config.atlas.seed_mask else None
+        try:
+            mem_mb = _memory(scan, grid)
+        except M2giError as error:
+            return refusal(name, error)
+        arguments = {"scan": scan, "settings": config.denoising, "strategy": self.strategy, "atlases": atlases}
+        arguments |= {"min_coverage": config.parcels.min_coverage, "grid": grid, "seed": seed}
+        return Job(name, "timeseries.denoise", arguments, threaded=True, mem_mb=mem_mb)
+
+    def _settings(self, inputs: Inputs, atlases: Sequence[AtlasSource], grid: Grid | None) -> dict[str, Any]:
+        """The settings that bear on this subject, for the group level to compare."""
+        config = self.config
+        settings = asdict(config.networks)
+        if inputs.scans:
+            custom = f" {asdict(self.strategy)}" if config.denoising.denoise_strategy.endswith(".json") else ""
+            settings |= asdict(config.denoising) | {
+                "denoise_strategy": self.strategy.name + custom,
+                "atlases": sorted(atlas.label + _content(atlas.image, atlas.table) for atlas in atlases),
+                "min_coverage": config.parcels.min_coverage,
+                "space": inputs.scans[0].space,
+                "preprocessing": inputs.preprocessing,
+            }
+        elif spaces := sorted({file.source["space"] for file in inputs.functional if "space" in file.source}):
+            settings["space"] = "+".join(spaces)
+        if inputs.scans or inputs.functional:
+            settings["series"] = "denoised by m2gi" if inputs.scans else "ready parcels"
+        if grid is not None:
+            settings |= {"resolution": config.atlas.resolution, "grid": asdict(grid)}
+        return settings
+
+    def retire_vanished_runs(self) -> None:
+        """Remove the outputs of runs that the input no longer has."""
+        records = Records(self.config.output_dir)
+        while self._planned:
+            inputs = self._planned.pop()
+            record = records.get(f"{inputs.subject}/networks")
+            if record and record.state == "done":
+                present = [
+                    _run_name(source) for source in [*(scan.source for scan in inputs.scans), *inputs.unselected]
+                ]
+                gone = sorted(set(records.names(f"{inputs.subject}/runs")) - set(present))
+                records.retire(gone, [*present, record.name])
+
+
+def _run_name(source: dict[str, str]) -> str:
+    return f"sub-{source['sub']}/runs/{stem(run_of(source))}"
+
+
+def _content(*files: Path | None) -> str:
+    """A short mark of these files' content, so that two atlases of one name are told apart."""
+    content = b"".join(require(file).read_bytes() for file in files if file)
+    return f" ({hashlib.sha256(content).hexdigest()[:8]})" if content else ""
+
+
+def _memory(scan: Scan, grid: Grid | None) -> int:
+    """MB for a run: the brain's series twice over at its own resolution or the grid's, and the denoising matrix."""
+    image = open_bold(scan.bold)
+    own, new = _BRAIN_MM3 / ras_grid(image).zooms.prod(), _BRAIN_MM3 / grid.zooms.prod() if grid else 0
+    n_volumes = image.shape[3]
+    return round(450 + (4 * n_volumes * (own + max(own, 2 * new)) + 40 * n_volumes**2) / 2**20)

@@ -1,0 +1,170 @@
+"""Writing a subject's parcel series, matrices, graphs and metrics. Both levels use it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.cohort import kind_of, modality_of
+from bids_m2gi.config import Networks
+from bids_m2gi.dataset.graphml import graphml
+from bids_m2gi.dataset.naming import Entities, in_common, subject_file, view_entities
+from bids_m2gi.dataset.subjects import Scope, StoredNetwork
+from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.job import Run
+from bids_m2gi.science.connectivity import average, correlation
+from bids_m2gi.science.graphs.metrics import METRICS, graph_metrics, graph_weights
+
+DATATYPES = {"functional": "func", "morphological": "anat", "structural": "dwi"}
+_METRIC_COLUMNS = {
+    "metric": "The graph metric; see Metrics.",
+    "node": "The region, or n/a for a metric of the whole graph.",
+    "density": "The share of edges kept, or auc for the area under the curve over the densities.",
+    "value": "The metric's value, or n/a where the graph leaves it undefined.",
+    "note": "Why the value is n/a.",
+}
+
+
+@dataclass(frozen=True)
+class TimeSeries:
+    """One run's series on one atlas."""
+
+    source: Entities
+    atlas: str
+    regions: Sequence[str]
+    values: np.ndarray
+    """(volumes, regions), NaN for a missing region."""
+    sources: Sequence[Path] = ()
+    task: str | None = None
+    weight: float = 1.0
+    """As in `StoredRun`."""
+    regions_file: str | None = None
+    """As `StoredNetwork.regions`."""
+
+
+@dataclass(frozen=True)
+class Connectome:
+    """One scan's network."""
+
+    source: Entities
+    view: str
+    regions: Sequence[str]
+    matrix: np.ndarray
+    sources: Sequence[Path] = ()
+    task: str | None = None
+    weight: float = 1.0
+    regions_file: str | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """More for its sidecar."""
+    desc: str | None = None
+
+    def file(self, ending: str, **entities: object) -> Path:
+        named = view_entities(self.view) | entities
+        return subject_file(self.source, DATATYPES[modality_of(self.view)], ending, **named, desc=self.desc)
+
+
+def series_file(source: Entities, atlas: str) -> Path:
+    return subject_file(source, "func", "timeseries.tsv", atlas=atlas, stat="mean")
+
+
+def write_series(
+    out: Writer, series: TimeSeries, details: Mapping[str, Any], coverage: np.ndarray | None = None
+) -> Path:
+    """Write `timeseries.tsv`, and the coverage of each region where that is known."""
+    sidecar = {"Sources": list(series.sources), **details}
+    if coverage is not None:
+        table = pd.DataFrame({"Node": series.regions, "coverage": coverage.round(4)})
+        columns = {"Node": "The region.", "coverage": "The share of its voxels that have usable data."}
+        file = subject_file(series.source, "func", "bold.tsv", atlas=series.atlas, stat="coverage")
+        out.table(file, table, columns, {"Sources": list(series.sources)})
+    return out.series(series_file(series.source, series.atlas), series.values, series.regions, sidecar)
+
+
+def correlate(series: TimeSeries, settings: Networks) -> list[Connectome]:
+    """A run's networks: one for each kind of correlation asked for."""
+    return [
+        Connectome(
+            series.source,
+            f"{series.atlas}_{kind}correlation",
+            series.regions,
+            correlation(series.values, partial=kind == "partial"),
+            series.sources,
+            series.task,
+            series.weight,
+            series.regions_file,
+            {"NumberOfVolumes": len(series.values), "Shrinkage": "Ledoit-Wolf" if kind == "partial" else "none"},
+        )
+        for kind in settings.connectivity
+    ]
+
+
+def write_matrix(out: Writer, network: Connectome, scope: Scope = "brain") -> StoredNetwork:
+    """Write `relmat.tsv`, and return its entry for the subject's index."""
+    file = network.file("relmat.tsv")
+    sidecar = {"Sources": list(network.sources), "Measure": view_entities(network.view)["stat"], **network.details}
+    out.matrix(file, network.matrix, network.regions, sidecar)
+    missing = [region for region, own in zip(network.regions, network.matrix.diagonal(), strict=True) if np.isnan(own)]
+    return StoredNetwork(network.view, file.as_posix(), None, network.regions_file, network.task, scope, missing)
+
+
+def write_networks(
+    run: Run, connectomes: Iterable[Connectome], settings: Networks, scope: Scope = "brain"
+) -> list[StoredNetwork]:
+    """Write each scan's matrix, graph and metrics, and those of their combination where a person has several.
+
+    Returns the person's network of each view and task.
+    """
+    alike: dict[tuple[str, str | None], list[Connectome]] = defaultdict(list)
+    for network in connectomes:
+        alike[network.view, network.task].append(network)
+    stored = []
+    for (view, task), scans in alike.items():
+        # `SOURCE_atlas-X_metrics.tsv` is the first view's; an atlas's further views in that folder add their stat.
+        is_first = view == next(other for other, _ in alike if _share_names(other, view))
+        written = [_write_network(run, network, settings, scope, is_first) for network in scans]
+        if len(scans) > 1:
+            combined = _combined(scans, [Path(entry.matrix) for entry in written], task)
+            written.append(_write_network(run, combined, settings, scope, is_first))
+        stored.append(written[-1])
+    return stored
+
+
+def _share_names(one: str, other: str) -> bool:
+    return view_entities(one)["atlas"] == view_entities(other)["atlas"] and modality_of(one) == modality_of(other)
+
+
+def _combined(scans: list[Connectome], files: list[Path], task: str | None) -> Connectome:
+    regions = list(dict.fromkeys(region for scan in scans for region in scan.regions))
+    frames = (pd.DataFrame(scan.matrix, list(scan.regions), list(scan.regions)) for scan in scans)
+    matrices = (frame.reindex(index=regions, columns=regions).to_numpy() for frame in frames)
+    weights = [scan.weight for scan in scans]
+    return replace(
+        scans[0],
+        source=in_common(scan.source for scan in scans),
+        regions=regions,
+        matrix=average(matrices, kind_of(scans[0].view), weights),
+        sources=files,
+        details={"Weights": weights, "Task": task},
+        desc="combined",
+    )
+
+
+def _write_network(run: Run, network: Connectome, settings: Networks, scope: Scope, is_first: bool) -> StoredNetwork:
+    stored = write_matrix(run.out, network, scope)
+    matrix, kind = network.matrix.astype(np.float32).astype(float), kind_of(network.view)  # as the file has it
+    stat = {"stat": None} if is_first else {}
+    sidecar = {"Sources": [Path(stored.matrix)], "Densities": settings.density, "Nulls": settings.n_nulls}
+    seed = run.seed_for(stored.matrix)
+    metrics = graph_metrics(matrix, kind, network.regions, settings.density, settings.n_nulls, seed)
+    file = network.file("metrics.tsv", **stat)
+    run.out.table(file, metrics, _METRIC_COLUMNS, {**sidecar, "Seed": seed, "Metrics": METRICS})
+    density = max(settings.density)
+    graph = graphml(graph_weights(matrix, kind, density), network.regions)
+    run.out.data(network.file("graph.graphml", **stat), graph, {"Sources": sidecar["Sources"], "Density": density})
+    return replace(stored, metrics=file.as_posix())

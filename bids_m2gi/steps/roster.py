@@ -1,0 +1,76 @@
+"""Who entered the group level, and what each step did with them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from bids_m2gi.config import GROUP_STEPS
+from bids_m2gi.dataset.naming import group_file
+from bids_m2gi.dataset.records import Record
+from bids_m2gi.dataset.roster import Roster
+from bids_m2gi.dataset.study import write_roster
+from bids_m2gi.errors import listing
+from bids_m2gi.job import Run
+
+_COLUMNS = {
+    "participant_id": "The subject.",
+    "group": "The subject's group.",
+    "participant": "Whether the participant level made usable networks: yes or no.",
+    **{
+        step: f"Whether the subject entered the step {step}: yes, no, or n/a if it was not run." for step in GROUP_STEPS
+    },
+    "note": "Why not, and what was left out of the subject's data.",
+}
+
+
+def write(run: Run, roster: Roster, indexes: list[Path]) -> None:
+    """Store the roster. The `indexes` are named so that the group level is redone when a subject is."""
+    write_roster(run.out, roster)
+    people = roster.participants
+    if roster.absent:
+        missing = listing(roster.absent, most=50)
+        run.warn(f"{len(roster.absent)} subjects are missing or left out (see group/subjects.tsv): {missing}.")
+    if "group" in people and people["group"].isna().any():
+        lacking = listing(people["participant_id"][people["group"].isna()])
+        run.warn(f"These subjects have no group in the participants' table, and are only in the cohort all: {lacking}.")
+    if roster.synthetic:
+        run.warn("These subjects are synthetic: no result here is a finding about people.")
+
+
+def _entry(subject: str, records: Iterable[Record]) -> tuple[str | None, list[str]]:
+    """Whether a subject entered a step, and what its jobs said."""
+    records = list(records)
+    said = [record.used.get(subject) or record.left_out.get(subject) for record in records]
+    entered = any(subject in record.used for record in records)
+    if not entered:
+        said += [record.message for record in records]
+    return ("yes" if entered else "no") if records else None, list(dict.fromkeys(filter(None, said)))
+
+
+def summarise(run: Run) -> None:
+    """Write `subjects.tsv`."""
+    study = run.study
+    steps = {}
+    for step in GROUP_STEPS:
+        found = run.records.under(f"group/{step}")
+        current = run.records.current(record.name for record in found)
+        steps[step] = [record for record in found if record.name in current or record.state == "failed"]
+    groups = study.participants.set_index("participant_id").get("group", {})
+    rows = []
+    for subject in study.subjects:
+        index = study.index(subject)
+        notes = [f"participant: {stored.left_out}" for stored in index.runs if stored.left_out]
+        notes += [
+            f"participant: n/a in {held.view}: {listing(held.missing, 4)}" for held in index.networks if held.missing
+        ]
+        row = {"participant_id": subject, "group": groups.get(subject), "participant": "yes"}
+        for step, records in steps.items():
+            row[step], said = _entry(subject, records)
+            notes += [f"{step}: {text}" for text in said]
+        rows.append(row | {"note": "; ".join(note.rstrip(".") for note in notes)})
+    for subject, reason in study.roster.absent.items():
+        entered = {step: "no" if records else None for step, records in steps.items()}
+        rows.append({"participant_id": subject, "participant": "no", **entered, "note": reason})
+    table = pd.DataFrame(rows, columns=list(_COLUMNS)).sort_values("participant_id")
+    run.out.table(group_file("subjects.tsv"), table, _COLUMNS)
