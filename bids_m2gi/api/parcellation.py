@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -130,7 +130,7 @@ def parcellate(
 
 
 def _listed(given: Any) -> list[Any]:
-    return list(given) if np.iterable(given) and not isinstance(given, str | np.ndarray) else [given]
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | np.ndarray) else [given]
 
 
 def _checked(

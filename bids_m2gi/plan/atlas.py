@@ -97,7 +97,7 @@ def _resample_jobs(config: Config, setup: Setup, mem_mb: int) -> list[Job]:
     need = setup.footprint.peak_mb(1, precise=False)
     settings = {
         "spatial_weight": config.atlas.spatial_weight,
-        "n_targets": getattr(config.atlas, "split_targets", None),
+        "n_targets": config.atlas.split_targets,
     }
     job = Job("", "atlas.learn.resamples", after=(SETUP_JOB,), threaded=True, mem_mb=need, gpu=True)
     return [

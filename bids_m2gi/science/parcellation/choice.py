@@ -10,6 +10,7 @@ from bids_m2gi.science.parcellation.design import METHODS, Design, atlas_label
 
 ALPHA = 0.05
 MARGIN = 0.02  # of a floor's homogeneity: the parcels' shapes alone can move it by about this much
+TIE = 0.02
 FEW = 6
 
 
@@ -18,7 +19,8 @@ def evidence(design: Design, cohort: str, subject_scores: pd.DataFrame) -> pd.Da
 
     It beats the floors if its lead over each, less the margin, is above 0 by a one-sided paired t-test over the
     subjects, with Bonferroni's correction. `gain` is its lead over the random parcels: that rises while a further
-    parcel divides a real one from its neighbour, and falls once parcels only get smaller. The largest is recommended.
+    parcel divides a real one from its neighbour, and falls once parcels only get smaller. The atlas with the largest
+    gain is recommended, unless a simpler one (a smaller k, then K-means) is as homogeneous to within 2% of that gain.
     """
     subjects = [design.subjects[position] for position in design.cohorts[cohort]]
     scores = subject_scores.pivot(index="participant_id", columns=["atlas", "heldout"], values="weighted_homogeneity")
@@ -36,7 +38,10 @@ def evidence(design: Design, cohort: str, subject_scores: pd.DataFrame) -> pd.Da
     table = pd.DataFrame(rows)
     table["p"] = (table["p"] * len(table)).clip(upper=1)
     table["beats_floors"] = table["p"] <= ALPHA
-    table["recommended"] = table.index.isin(table.loc[table["beats_floors"], "gain"].nlargest(1).index)
+    passed = table[table["beats_floors"]].sort_values("k", kind="stable")
+    best = passed.nlargest(1, "gain")
+    as_good = passed[passed["heldout"] >= (best["heldout"] - TIE * best["gain"].abs()).max()]
+    table["recommended"] = table.index.isin(as_good.index[:1])
     return table
 
 
@@ -59,7 +64,7 @@ def recommendation(design: Design, cohort: str, table: pd.DataFrame | None) -> d
     reason = (
         f"{best.atlas} is recommended: on held-out subjects its weighted homogeneity is {best.heldout:.3f}, against "
         f"{best.random:.3f} for random parcels and {best.coordinates:.3f} for coordinates alone (corrected "
-        f"p = {best.p:.1g}), and no atlas that beats both leads the random parcels by more."
+        f"p = {best.p:.1g}). Other values of k lead the random parcels by less, or by hardly more."
     )
     if best.k == max(design.requested):
         reason += " It has the largest k that was asked for, so a larger one may be better."

@@ -37,7 +37,9 @@ def write_atlases(run: Run, design: Design, published: Published, layout: Layout
     for cohort, method, k in design.atlases():
         label, labels = atlas_label(cohort, method, k), results.atlas(cohort, method, k)
         subjects = [design.subjects[position] for position in design.cohorts[cohort]]
+        description = _description(study, cohort, method, k, len(subjects))
         sidecar = {
+            "Description": description["Description"],
             **on_grid(study),
             "Sources": masks,
             "Cohort": cohort,
@@ -51,7 +53,7 @@ def write_atlases(run: Run, design: Design, published: Published, layout: Layout
         run.out.image(image_file(study, "dseg.nii.gz", atlas=label), layout.volume(labels + 1), study.grid, None)
         table = describe(labels, layout, areas)
         run.out.table(image_file(study, "dseg.tsv", atlas=label), table, _COLUMNS, sidecar)
-        run.out.json(f"atlas-{label}_description.json", _description(study, cohort, method, k, len(subjects)))
+        run.out.json(f"atlas-{label}_description.json", description)
 
 
 def _description(study: Study, cohort: str, method: str, k: int, n_subjects: int) -> dict[str, Any]:

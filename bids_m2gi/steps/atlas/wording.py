@@ -55,7 +55,7 @@ EVIDENCE = {
     "p": f"Of the one-sided paired t-tests that heldout exceeds each floor by {MARGIN:.0%} of it, the larger p, "
     "times the number of the cohort's rows.",
     "beats_floors": f"Whether p is at most {ALPHA}.",
-    "recommended": "Whether it has the largest gain of the cohort's atlases that beat the floors.",
+    "recommended": "Whether it is the simplest atlas that beats the floors and ties with the one of the largest gain.",
     "ari": METRICS["ari"],
 }
 
@@ -72,6 +72,6 @@ def methods(references: list[str], is_split: bool) -> str:
             " The halves' atlases were compared by Dice's coefficient and the adjusted Rand index, and scored on the "
             "subjects of the other half. Of the atlases whose held-out, size-weighted homogeneity exceeded both "
             f"floors' by {MARGIN:.0%} (paired t-tests, Bonferroni-corrected), the one furthest above the random "
-            "parcels was recommended."
+            "parcels was recommended, or a simpler one that tied with it."
         )
     return text

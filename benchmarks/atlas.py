@@ -1,0 +1,113 @@
+"""Time `group --steps atlas` at the paper's size, beside NumPy, scikit-learn and SciPy doing the literal method.
+
+The subjects are simulated. The literal method would take hours, so it is timed on a share of the targets and
+multiplied: its cost is in proportion to their number. It is charged each subject's matrix once, and the requested
+values of k for the cohorts and their halves. m2gi's time also covers the reference atlases' values of k, the atlases
+of equal size, all scores and each subject's networks.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from bids_m2gi.resources import available_cpus
+from bids_m2gi.simulate.voxels import VoxelCohort
+
+
+def run_m2gi(folders, options):
+    """Seconds up to the report, CPU seconds, the peak of the processes' summed resident MB, and each stage's start."""
+    command = [sys.executable, "-m", "bids_m2gi", *map(str, folders), "group", "--steps", "atlas", *options]
+    start, before, peak, starts, text = time.perf_counter(), os.times(), 0, {}, ""
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, stdout=log) as process:
+        while process.poll() is None:
+            time.sleep(0.1)
+            text = os.pread(log.fileno(), 10**7, 0).decode()
+            for line in text.splitlines():
+                if " to run, " in line:
+                    starts.setdefault(line.split(": ")[1], time.perf_counter() - start)
+            if "Report" not in starts:
+                peak = max(peak, resident_mb(process.pid))
+    if not (folders[1] / "group" / "atlases.json").exists():
+        sys.exit(text)
+    if process.returncode:
+        print(text[-1500:], file=sys.stderr)
+    after, total = os.times(), time.perf_counter() - start
+    return total, sum(after[2:4]) - sum(before[2:4]), peak, starts
+
+
+def resident_mb(pid):
+    try:
+        parent = psutil.Process(pid)
+        return sum(own.memory_info().rss for own in [parent, *parent.children(recursive=True)]) / 2**20
+    except psutil.NoSuchProcess:
+        return 0
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
+def literal_z(seeds, targets):
+    seeds, targets = (rows - rows.mean(axis=1, keepdims=True) for rows in (seeds, targets))
+    seeds, targets = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (seeds, targets))
+    return np.arctanh(np.clip(seeds @ targets.T, -1 + 1e-6, 1 - 1e-6))
+
+
+def literal_seconds(cohort, every, ks, n_subjects=8):
+    """One subject's z, K-means for all k, and Ward, each scaled from every so-many-th target to all of them."""
+    from scipy.cluster.hierarchy import linkage
+    from sklearn.cluster import KMeans
+
+    seeds, targets = (np.flatnonzero(mask.take(cohort.brain.voxels)) for mask in (cohort.seeds, cohort.targets))
+    total, fisher = 0, 0
+    for series in map(cohort.series, range(n_subjects)):
+        z, seconds = timed(literal_z, series[seeds], series[targets[::every]])
+        total, fisher = total + z, fisher + seconds / n_subjects
+    matrix = np.tanh(total / n_subjects)
+    kmeans = sum(timed(KMeans(k, n_init=10, random_state=0).fit, matrix)[1] for k in ks)
+    return np.array([fisher, kmeans, timed(linkage, matrix, "ward")[1]]) * len(targets) / matrix.shape[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options are passed on to m2gi.")
+    parser.add_argument("--quick", action="store_true", help="8 mm and a quarter of the subjects")
+    parser.add_argument("--resolution", type=int, default=3)
+    parser.add_argument("--subjects", type=int, nargs=2, default=(36, 20), metavar=("PATIENTS", "CONTROLS"))
+    parser.add_argument("--n-splits", type=int, default=10)
+    parser.add_argument("--every", type=int, default=16, help="time the literal method on every n-th target; 0 is not")
+    given, options = parser.parse_known_args()
+    resolution, sizes = (8, (9, 5)) if given.quick else (given.resolution, given.subjects)
+    cohort = VoxelCohort("shells", n_parcels=6, resolution=resolution, n_volumes=230, signal=0.5)
+    with tempfile.TemporaryDirectory() as folder:
+        folders = cohort.write(Path(folder), dict(zip(("POAG", "HC"), sizes, strict=True)), available_cpus())
+        total, cpu, peak, starts = run_m2gi(folders, ["--n-splits", str(given.n_splits), *options])
+        found = json.loads((folders[1] / "group" / "atlases.json").read_text())
+    print(f"{sum(sizes)} subjects, {cohort.seeds.sum():,} x {cohort.targets.sum():,} voxels, {given.n_splits} splits.")
+    print(f"Planted k: {cohort.n_parcels}. Recommended: {found['recommended']['all']['atlas']}.\n")
+    print("| What | Seconds |\n|---|---|")
+    for stage, seconds in zip(starts, np.diff([*starts.values(), total]), strict=True):
+        print(f"| m2gi: {stage} | {seconds:.1f} |")
+    print(
+        f"| **m2gi in all** (peak {peak:.0f} MB before the report, {cpu:.0f} s of CPU) | **{total:.1f}** |", flush=True
+    )
+    if given.every:
+        averages = 3 * (1 + 2 * given.n_splits)
+        counts = {"Fisher z": sum(sizes), "K-means, k = 2 to 10": averages, "Ward": averages}
+        each = literal_seconds(cohort, 1 if given.quick else given.every, range(2, 11))
+        for (name, count), seconds in zip(counts.items(), each, strict=True):
+            print(f"| literal: {name}, {count} x {seconds:.1f} s | {count * seconds:.0f} |")
+        literal = each @ list(counts.values())
+        print(f"| **literal in all** ({literal / total:.0f} times m2gi's) | **{literal:.0f}** |")
+
+
+if __name__ == "__main__":
+    main()
