@@ -5,29 +5,42 @@ from collections.abc import Iterator
 
 from bids_m2gi.cohort import EVERYONE, modality_of
 from bids_m2gi.config import Config, Groups
+from bids_m2gi.dataset.matrices import read_stored_matrix
 from bids_m2gi.dataset.naming import view_entities
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.errors import Skipped
 from bids_m2gi.job import Job, Stage, refusal
 from bids_m2gi.science.inference.design import Comparison, adjusted_comparison, motion_of
 
-LEARNT = "learnt atlases"
-
 
 def stages(config: Config, study: Study) -> Iterator[Stage]:
-    families = {view: view for view in study.views("brain")}
-    families |= dict.fromkeys(_learnt_views(study, EVERYONE, "Kmeans|Ward"), LEARNT)
+    for_metrics, for_edges = _memory_mb(study)
     try:
         comparison, reason = _comparison(config.groups, study)
     except Skipped as skipped:
         comparison = None
-        jobs = [refusal("group/compare/groups", skipped), Job("group/compare/metrics", "compare.metrics.describe")]
+        described = Job("group/compare/metrics", "compare.metrics.describe", mem_mb=for_metrics)
+        jobs = [refusal("group/compare/groups", skipped), described]
     else:
-        jobs = _tests(config.groups, study, comparison, reason, families)
+        metrics, edges = _arguments(config.groups, study, comparison, reason)
+        jobs = [
+            Job("group/compare/metrics", "compare.metrics.compare", metrics, mem_mb=for_metrics),
+            Job("group/compare/edges", "compare.edges.compare", edges, threaded=True, mem_mb=for_edges),
+        ]
     if motion_of(study.participants).notna().sum() > 1:
         functional = [view for view in study.views("brain") if modality_of(view) == "functional"]
-        jobs.append(Job("group/compare/motion", "compare.motion.check", {"views": functional, "compared": comparison}))
+        motion = {"views": functional, "compared": comparison}
+        jobs.append(Job("group/compare/motion", "compare.motion.check", motion, mem_mb=for_edges))
     yield Stage("Comparison", jobs)
+
+
+def _memory_mb(study: Study) -> tuple[int, int]:
+    """What the largest view's metrics need as they are read, and its edges as they are tested."""
+    files = (next(iter(study.networks[view].values())).matrix for view in study.views("brain"))
+    r = max((len(read_stored_matrix(study.root / file)[0]) for file in files), default=0)
+    n, densities = len(study.subjects), len(study.settings.get("density", ())) + 1
+    contrasts = max(len(study.cohorts) - 2, 1)
+    return 300 + n * r * densities // 1000, 400 + r * r * (14 * n + 700 * contrasts) // 10**6
 
 
 def _comparison(settings: Groups, study: Study) -> tuple[Comparison, str]:
@@ -40,14 +53,15 @@ def _comparison(settings: Groups, study: Study) -> tuple[Comparison, str]:
     return adjusted_comparison(study.participants, reference[0], covariates, site), reference[1]
 
 
-def _tests(settings: Groups, study: Study, comparison: Comparison, reason: str, families: dict[str, str]) -> list[Job]:
-    shared = {"comparison": comparison, "families": families, "n_permutations": settings.n_permutations}
+def _arguments(settings: Groups, study: Study, comparison: Comparison, reason: str) -> list[dict[str, object]]:
+    """Those of the metrics' job and of the edges'. Only atlases that are blind to the groups are primary."""
+    brain, learnt = study.views("brain"), _learnt_views(study, EVERYONE, "Kmeans|Ward")
+    families = [[view] for view in brain] + ([learnt] if learnt else [])
     paper = {group: _learnt_views(study, group, "Kmeans") + study.views("seed") for group in comparison.groups}
-    metrics = {**shared, "paper_views": paper, "reference_reason": reason}
-    edges = {**shared, "threshold": settings.nbs_threshold}
+    shared = {"comparison": comparison, "n_permutations": settings.n_permutations}
     return [
-        Job("group/compare/metrics", "compare.metrics.compare", metrics),
-        Job("group/compare/edges", "compare.edges.compare", edges, threaded=True),
+        {**shared, "views": brain + learnt, "paper_views": paper, "reference_reason": reason},
+        {**shared, "families": families, "threshold": settings.nbs_threshold},
     ]
 
 

@@ -1,8 +1,5 @@
 """The groups' networks compared edge by edge."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
@@ -57,40 +54,34 @@ _SUMMARY_COLUMNS = {
 _SCALES = {"count": "log(1 + weight)", "difference": "the difference itself"}
 
 
-@dataclass(frozen=True)
-class _Result:
-    """One view's table of edges, without the columns that depend on the other views."""
+def compare(run: Run, comparison: Comparison, families: list[list[str]], n_permutations: int, threshold: float) -> None:
+    """Write each view's `edges.tsv`, `components.tsv` and `edge_summary.tsv`.
 
-    table: pd.DataFrame
-    tests: EdgeTests
-
-
-def compare(run: Run, comparison: Comparison, families: dict[str, str], n_permutations: int, threshold: float) -> None:
-    """Write each view's `edges.tsv`, `components.tsv` and `edge_summary.tsv`. `families` maps views to families."""
+    Args:
+        families: The views, in the sets over which the false discovery rate is controlled.
+    """
     permutations = permutations_for(run, comparison, n_permutations)
-    views = list(families)
-    results = {view: _test(run, comparison, view, permutations, threshold) for view in run.progress(views, "Edges")}
-    members = [[view for view in views if families[view] == family] for family in dict.fromkeys(families.values())]
-    sizes = [np.concatenate([results[view].tests.sizes for view in family]) for family in members]
-    maxima = [np.max([results[view].tests.null_sizes for view in family], axis=0) for family in members]
+    tables, tests = {}, {}
+    for view in run.progress([view for family in families for view in family], "Edges"):
+        tables[view], tests[view] = _test(run, comparison, view, permutations, threshold)
+    for family in families:
+        _add_rates([tables[view] for view in family])
+    corrected = correct([found.sizes for found in tests.values()], [found.null_sizes for found in tests.values()])
     sidecar = design_sidecar(comparison, n_permutations) | {"Threshold": threshold}
     components, summaries = [], []
-    for family, corrected in zip(members, correct(sizes, maxima), strict=True):
-        tables, tests = [results[view].table for view in family], [results[view].tests for view in family]
-        rates = _split(false_discovery_rate(np.concatenate([table["p"] for table in tables])), tables)
-        for view, q, p in zip(family, rates, _split(corrected, [found.sizes for found in tests]), strict=True):
-            table = results[view].table
-            table = table.assign(q=q, p_component=table["component"].map(dict(enumerate(p, 1))).astype(float))
-            file = group_file("edges.tsv", **view_entities(view))
-            scale = _SCALES.get(kind_of(view), "Fisher's z")
-            run.out.table(file, table[list(_EDGE_COLUMNS)], _EDGE_COLUMNS, {"View": view, "Scale": scale, **sidecar})
-            components += _components(view, table, results[view].tests)
-            summaries += _summaries(view, table)
-    for name, rows, columns in (
-        ("components", components, _COMPONENT_COLUMNS),
-        ("edge_summary", summaries, _SUMMARY_COLUMNS),
-    ):
-        run.out.table(group_file(f"{name}.tsv"), pd.DataFrame(rows, columns=list(columns)), columns, sidecar)
+    for (view, table), p in zip(tables.items(), corrected, strict=True):
+        table["p_component"] = table["component"].map(dict(enumerate(p, 1))).astype(float)
+        details = {"View": view, "Scale": _SCALES.get(kind_of(view), "Fisher's z"), **sidecar}
+        run.out.table(
+            group_file("edges.tsv", **view_entities(view)), table[list(_EDGE_COLUMNS)], _EDGE_COLUMNS, details
+        )
+        components += _components(view, table, tests[view])
+        summaries += _summaries(view, table)
+    for name, rows, columns in [
+        ("components.tsv", components, _COMPONENT_COLUMNS),
+        ("edge_summary.tsv", summaries, _SUMMARY_COLUMNS),
+    ]:
+        run.out.table(group_file(name), pd.DataFrame(rows, columns=list(columns)), columns, sidecar)
     run.methods(
         "Edges were compared in the same model, with the false discovery rate controlled in each view (Benjamini and "
         f"Hochberg 1995), and by the network-based statistic (Zalesky et al. 2010) at t = {threshold:g} "
@@ -98,18 +89,23 @@ def compare(run: Run, comparison: Comparison, families: dict[str, str], n_permut
     )
 
 
-def _test(run: Run, comparison: Comparison, view: str, permutations: np.ndarray, threshold: float) -> _Result:
+def _test(
+    run: Run, comparison: Comparison, view: str, permutations: np.ndarray, threshold: float
+) -> tuple[pd.DataFrame, EdgeTests]:
+    """A view's table of edges, without the columns that depend on the other views."""
     cohort = run.study.load([view])
     regions = cohort.regions[view]
     model = LinearModel(comparison.design, edge_outcomes(cohort.views[view], kind_of(view))[comparison.rows])
     tests = compare_edges(model, len(regions), permutations, threshold)
     component = np.where(tests.component < 0, np.nan, tests.component + 1)
     table = model_table(model, comparison.contrasts, edge_names(regions), p=tests.p, component=component)
-    return _Result(table.astype({"component": "Int64"}), tests)
+    return table.astype({"component": "Int64"}), tests
 
 
-def _split(values: np.ndarray, like: Sequence[Sequence[object] | np.ndarray]) -> list[np.ndarray]:
-    return np.split(values, np.cumsum([len(part) for part in like])[:-1])
+def _add_rates(tables: list[pd.DataFrame]) -> None:
+    q = false_discovery_rate(np.concatenate([table["p"] for table in tables]))
+    for table, own in zip(tables, np.split(q, np.cumsum([len(table) for table in tables])[:-1]), strict=True):
+        table["q"] = own
 
 
 def _components(view: str, table: pd.DataFrame, tests: EdgeTests) -> list[tuple[object, ...]]:

@@ -1,5 +1,6 @@
 """The groups' graph metrics: described, tested in the primary model, and tested as in the paper."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,7 +75,7 @@ def describe(run: Run) -> None:
 def compare(
     run: Run,
     comparison: Comparison,
-    families: dict[str, str],
+    views: list[str],
     n_permutations: int,
     paper_views: dict[str, list[str]],
     reference_reason: str,
@@ -82,15 +83,13 @@ def compare(
     """Write `comparison.tsv`.
 
     Args:
-        families: The primary analysis's views, each with the family of its edges.
+        views: Those of the primary analysis.
         paper_views: For each group, the views on which the paper would compare it.
     """
     outcomes = _read(run.study)
     _write_properties(run, outcomes)
-    primary = _primary(run, comparison, outcomes.where(outcomes.labels["view"].isin(families)), n_permutations)
-    paper = [
-        _paper(run.study, comparison.reference, group, outcomes, views) for group, views in paper_views.items() if views
-    ]
+    primary = _primary(run, comparison, outcomes.where(outcomes.labels["view"].isin(views)), n_permutations)
+    paper = [_paper(run.study, comparison.reference, group, outcomes, own) for group, own in paper_views.items() if own]
     table = pd.concat([primary, *paper])
     sidecar = design_sidecar(comparison, n_permutations)
     sidecar |= {"ReferenceGroupReason": reference_reason, "Family": FAMILY, "Metrics": METRICS}
@@ -111,7 +110,7 @@ def compare(
 def _read(study: Study) -> Outcomes:
     """Every view's metrics at its one density, or else the areas under their curves."""
     labels, values = [], []
-    for view in study.views():
+    for view in sorted(study.views(), key=lambda view: re.sub(r"\d+", lambda k: k[0].zfill(4), view)):
         table = study.metrics(view).assign(view=view)
         if (areas := table["density"] == AUC).any():
             table = table[areas]
