@@ -8,9 +8,9 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
+from bids_m2gi.dataset.files import File
 from bids_m2gi.dataset.grids import Grid, Volume
 from bids_m2gi.dataset.images import open_bold, open_image, ras_grid, read_volume, read_voxels
-from bids_m2gi.dataset.naming import Entities
 from bids_m2gi.errors import DataError
 
 FEWEST_VOLUMES = 10
@@ -18,14 +18,6 @@ FEWEST_SLICES = 8
 VOXEL_SIZES = (0.2, 10.0)  # mm
 WIDEST_VIEW = 600.0  # mm
 LONGEST_TR = 30.0  # s
-
-
-@dataclass(frozen=True)
-class RawScan:
-    path: Path
-    entities: Entities
-    metadata: dict[str, Any]
-    """Its sidecars' content, inherited values included."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,7 @@ def open_raw(path: Path, is_series: bool) -> Any:
     return image
 
 
-def acquisition_of(scan: RawScan) -> Acquisition:
+def acquisition_of(scan: File) -> Acquisition:
     """The timing in a run's sidecar, checked against its header."""
     image, tr = open_raw(scan.path, is_series=True), scan.metadata.get("RepetitionTime")
     if tr is None or not _is_time(tr, LONGEST_TR) or tr == 0:

@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 
 from bids_m2gi.config import Config
 from bids_m2gi.dataset.derivative import describe
+from bids_m2gi.dataset.files import File
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.images import open_image
 from bids_m2gi.dataset.naming import stem, without
 from bids_m2gi.dataset.preprocessed import FOLDER, IGNORED, SPACE
-from bids_m2gi.dataset.raw import RawScan, acquisition_of
+from bids_m2gi.dataset.raw import acquisition_of
 from bids_m2gi.dataset.validation import validate
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError, M2giError, MissingInputError, UsageError, listing
@@ -21,7 +23,7 @@ ANATOMY_MB = 1500
 RUN_MB = 800
 
 
-def stage(config: Config, subjects: Mapping[str, tuple[Sequence[RawScan], Sequence[RawScan]]]) -> Stage:
+def stage(config: Config, subjects: Mapping[str, tuple[Sequence[File], Sequence[File]]]) -> Stage:
     """The jobs for each subject's (BOLD runs, T1w images), once the dataset has passed the validator."""
     _check_possible(config)
     if not config.running.skip_bids_validation:
@@ -38,7 +40,8 @@ def _check_possible(config: Config) -> None:
     if not all(map(find_spec, needed)):
         raise MissingInputError(
             f"{config.bids_dir} has raw subjects, and preprocessing them needs ANTsPy and the BIDS validator. "
-            "Install those with: pip install 'bids-m2gi[raw]'. Or give fMRIPrep's outputs with -d."
+            "Install those (the extra 'raw') with: pip install 'antspyx>=0.6.3' bids-validator-deno. "
+            "Or give fMRIPrep's outputs with -d."
         )
     if config.selection.space not in (None, SPACE):
         raise UsageError(
@@ -47,35 +50,30 @@ def _check_possible(config: Config) -> None:
         )
 
 
-def _jobs(subject: str, bolds: Sequence[RawScan], t1ws: Sequence[RawScan], resolution: int) -> list[Job]:
-    runs: dict[str, list[RawScan]] = {}
-    for scan in _magnitudes(bolds):
+def _jobs(subject: str, bolds: Sequence[File], t1ws: Sequence[File], resolution: int) -> list[Job]:
+    runs: dict[str, list[File]] = {}
+    for scan in bolds:
         runs.setdefault(stem(without(scan.entities, "echo", "part")), []).append(scan)
-    anatomy = [_anatomy_job(subject, _magnitudes(t1ws))] if _magnitudes(t1ws) else []
+    anatomy = [_anatomy_job(subject, sorted(scan.path for scan in t1ws))] if t1ws else []
     after, jobs = tuple(job.name for job in anatomy), []
     for name, echoes in runs.items():
         try:
             jobs.append(_run_job(f"{subject}/preprocess/{name}", echoes, after, resolution))
         except M2giError as error:
             jobs.append(refusal(f"{subject}/preprocess/{name}", error))
-    is_needed = not jobs or any(job.after for job in jobs)
-    return anatomy + jobs if is_needed else jobs
+    return anatomy + jobs if any(job.after for job in jobs) else jobs
 
 
-def _magnitudes(scans: Sequence[RawScan]) -> list[RawScan]:
-    return sorted((scan for scan in scans if scan.entities.get("part", "mag") == "mag"), key=lambda scan: scan.path)
-
-
-def _anatomy_job(subject: str, t1ws: Sequence[RawScan]) -> Job:
+def _anatomy_job(subject: str, t1ws: list[Path]) -> Job:
     voxels = 0
     with suppress(M2giError):  # the job reports what is wrong with an image, and tries the next
-        voxels = math.prod(open_image(t1ws[0].path).shape)
-    arguments = {"subject": subject, "t1ws": [scan.path for scan in t1ws]}
+        voxels = math.prod(open_image(t1ws[0]).shape)
+    arguments = {"subject": subject, "t1ws": t1ws}
     memory = max(ANATOMY_MB, 500 + (16 * voxels >> 20))
     return Job(f"{subject}/preprocess/anat", "preprocess.anatomy.preprocess", arguments, mem_mb=memory)
 
 
-def _run_job(name: str, echoes: Sequence[RawScan], after: tuple[str, ...], resolution: int) -> Job:
+def _run_job(name: str, echoes: Sequence[File], after: tuple[str, ...], resolution: int) -> Job:
     scan = echoes[0]
     if len(echoes) > 1:
         raise DataError(

@@ -7,9 +7,10 @@ import pytest
 
 from bids_m2gi.config import Config, Running
 from bids_m2gi.dataset import preprocessed
+from bids_m2gi.dataset.files import File
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.naming import parse
-from bids_m2gi.dataset.raw import RawScan, acquisition_of, read_head, read_series
+from bids_m2gi.dataset.raw import acquisition_of, read_head, read_series
 from bids_m2gi.dataset.validation import validate
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError, InvalidDatasetError, MissingInputError
@@ -29,7 +30,7 @@ def scan(folder, name="sub-01_task-rest_bold", affine=None, data=None, **metadat
     image.header.set_xyzt_units("mm", "sec")
     image.header["pixdim"][4] = 2
     image.to_filename(path)
-    return RawScan(path, parse(path.name)[0], {"RepetitionTime": 2.0} | metadata)
+    return File(path, parse(path.name)[0], "bold", {"RepetitionTime": 2.0} | metadata)
 
 
 def jobs_for(folder, *scans):
@@ -67,18 +68,16 @@ def test_a_bad_run_is_refused_by_name_and_the_others_go_on(tmp_path, fault, mess
     assert "sub-01_task-b_bold.nii.gz" in bad.arguments["message"]
 
 
-def test_several_echoes_are_refused_but_one_and_its_phase_are_not(tmp_path):
-    first, second, phase = (
-        scan(tmp_path, f"sub-01_task-rest_{part}_bold") for part in ("echo-1", "echo-2", "echo-2_part-phase")
-    )
-    (refused,), (accepted,) = jobs_for(tmp_path, first, second), jobs_for(tmp_path, second, phase)
+def test_several_echoes_are_refused_but_one_is_not(tmp_path):
+    first, second = (scan(tmp_path, f"sub-01_task-rest_echo-{echo}_bold") for echo in (1, 2))
+    (refused,), (accepted,) = jobs_for(tmp_path, first, second), jobs_for(tmp_path, second)
     assert "multi-echo" in refused.arguments["message"]
     assert accepted.arguments["bold"] == second.path
 
 
 def test_without_the_extra_the_error_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "find_spec", lambda name: None)
-    with pytest.raises(MissingInputError, match=r"pip install 'bids-m2gi\[raw\]'"):
+    with pytest.raises(MissingInputError, match="pip install 'antspyx"):
         jobs_for(tmp_path, scan(tmp_path))
 
 

@@ -1,0 +1,85 @@
+"""A tiny raw cohort through the command line: sub-02 and sub-04 are LAS, sub-04 has no T1w, sub-05's is upside down."""
+
+import json
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+
+from bids_m2gi.science.preprocessing.confounds import MOTION_NAMES
+from bids_m2gi.science.preprocessing.transforms import moved, rigid_parameters
+from bids_m2gi.simulate.raw import BRAIN_CENTRE, SOURCES, write_raw_cohort
+
+OPTIONS = ("--resolution", 8, "--n-nulls", 0, "--atlases", "Brodmann", "--denoise-strategy", "none")
+SPACE = "space-MNI152NLin2009aSym"
+GOOD = ("sub-01", "sub-02", "sub-03", "sub-04")
+
+
+@pytest.fixture(scope="module")
+def cohort(m2gi, tmp_path_factory):
+    raw, out = tmp_path_factory.mktemp("raw"), tmp_path_factory.mktemp("out")
+    truths = write_raw_cohort(raw, n_subjects=5, voxel=6.0)
+    shutil.rmtree(raw / "sub-04/anat")
+    image = nib.load(raw / "sub-05/anat/sub-05_T1w.nii.gz")
+    nib.Nifti1Image(image.get_fdata(), np.diag([-1, 1, -1, 1]) @ image.affine).to_filename(image.get_filename())
+    onsets = np.linspace(0, 0.1, nib.load(raw / "sub-03/func/sub-03_task-rest_bold.nii.gz").shape[2])
+    (raw / "sub-03/func/sub-03_task-rest_bold.json").write_text(json.dumps({"SliceTiming": onsets.tolist()}))
+    return raw, out, truths, m2gi(raw, out, "participant", *OPTIONS)
+
+
+def made(out, subject, ending):
+    return out / "preprocessed" / subject / "func" / f"{subject}_task-rest_{ending}"
+
+
+def test_left_stays_left_and_the_motion_is_the_planted_one(cohort):
+    _, out, truths, _ = cohort
+    for subject in GOOD:
+        image, truth = nib.load(made(out, subject, f"{SPACE}_res-8_desc-preproc_bold.nii.gz")), truths[subject]
+        left, right = np.rint(moved(np.linalg.inv(image.affine), SOURCES[:2].T)).astype(int).T
+        r_left, r_right = (
+            np.corrcoef(image.dataobj[tuple(at)][1:], truth.signals[0, 1:])[0, 1] for at in (left, right)
+        )
+        assert r_left > 0.85 > 0.5 > r_right
+
+        table = pd.read_csv(made(out, subject, "desc-confounds_timeseries.tsv"), sep="\t")
+        found = table[list(MOTION_NAMES)].to_numpy()
+        from_reference = truth.poses @ np.linalg.inv(truth.poses[np.argmin(np.abs(found).sum(axis=1))])
+        planted = np.array([rigid_parameters(pose, moved(truth.head.linear, BRAIN_CENTRE)) for pose in from_reference])
+        assert (np.abs(found - planted).mean(axis=0) < [0.1] * 3 + [np.radians(0.1)] * 3).all()
+        assert table.filter(like="non_steady").columns.tolist() == ["non_steady_state_outlier00"]
+
+
+def test_the_sidecars_say_what_ran(cohort):
+    _, out, _, _ = cohort
+    sidecars = [json.loads(made(out, name, f"{SPACE}_res-8_desc-preproc_bold.json").read_text()) for name in GOOD]
+    assert [sidecar["RegistrationTarget"] for sidecar in sidecars] == ["T1w", "T1w", "T1w", "template"]
+    assert [sidecar["SliceTimingCorrected"] for sidecar in sidecars] == [False, False, True, False]
+    assert "no T1w" in (out / "sub-04.html").read_text()
+
+
+def test_the_group_level_goes_on_without_the_failed_registration(m2gi, cohort):
+    raw, out, _, status = cohort
+    assert status == 65
+    assert not (out / "preprocessed/sub-05").exists()
+    quick = ("--n-parcels", 2, "--n-splits", 0, "--steps", "average", "atlas")
+    assert m2gi(raw, out, "group", *OPTIONS, *quick) == 0
+    assert list(out.glob("group/cohort-patient_atlas-Brodmann_stat-fishermean_relmat.tsv"))
+    assert list(out.glob("tpl-MNI152NLin2009aSym/anat/*Kmeans2*dseg.nii.gz"))
+    lines = [line for line in (out / "group/subjects.tsv").read_text().splitlines() if line.startswith("sub-05")]
+    assert "could not be registered" in lines[0]
+
+
+def test_a_repeat_in_other_processes_gives_the_same_bytes(m2gi, cohort, tmp_path):
+    raw, out, _, _ = cohort
+    assert m2gi(raw, tmp_path, "participant", *OPTIONS, "--participant-label", "02", "--nprocs", 2) == 0
+    files = [path.relative_to(out) for path in (out / "preprocessed/sub-02").rglob("*.*")]
+    assert len(files) > 20
+    assert [file for file in files if (out / file).read_bytes() != (tmp_path / file).read_bytes()] == []
+
+
+def test_an_invalid_dataset_stops_with_status_16(m2gi, cohort, tmp_path):
+    raw = shutil.copytree(cohort[0], tmp_path / "raw")
+    (raw / "sub-01/func/notes.txt").write_text("not BIDS")
+    assert m2gi(raw, tmp_path / "out", "participant") == 16
