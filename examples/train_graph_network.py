@@ -54,7 +54,7 @@ def compare(cohort: m2gi.Cohort, view: str | None = None, folds: int = 5, epochs
     scores: dict[str, list[float]] = {"real": [], "real and synthetic": []}
     for training, test in StratifiedKFold(folds, shuffle=True, random_state=0).split(rows, labels):
         real, held_out = [graphs[row] for row in rows[training]], [graphs[row] for row in rows[test]]
-        template = m2gi.fit_template(cohort.subset(rows[training]), views=[graphs[0].view])
+        template = m2gi.fit_template(cohort.subset(rows[training]), views=[graphs[0].view_name])
         synthetic = template.sample(len(real), seed=0).to_pyg(density=0.1)
         scores["real"].append(accuracy(real, held_out, len(cohort.groups), epochs))
         scores["real and synthetic"].append(accuracy(real + synthetic, held_out, len(cohort.groups), epochs))

@@ -29,7 +29,7 @@ def to_graphs(cohort: Cohort, view: str | None = None, density: float = 0.2) -> 
         edge_attr: `edge_weight` as a column.
         present: (r,), False for a missing region, and throughout for a subject who lacks the view.
         y: (1,), the group's place among the sorted groups, or −1 without a group.
-        participant_id, group, view, synthetic.
+        participant_id, group, view_name, synthetic.
     """
     view = default_view(cohort) if view is None else view
     if view not in cohort.views:
@@ -51,7 +51,7 @@ def to_graphs(cohort: Cohort, view: str | None = None, density: float = 0.2) -> 
                 "y": torch.tensor([numbers.get(group, UNLABELLED)]),
                 "participant_id": person.get("participant_id", "n/a"),
                 "group": group if group in numbers else "n/a",
-                "view": view,
+                "view_name": view,
                 "synthetic": str(person.get("synthetic")).lower() == "true",
             }
         )

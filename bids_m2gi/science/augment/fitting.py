@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,10 @@ from bids_m2gi.cohort import modality_of
 from bids_m2gi.science.augment.forms import Form
 from bids_m2gi.science.augment.networks import edges
 from bids_m2gi.science.augment.noise import fit_noise
-from bids_m2gi.science.augment.regression import Regression, coupling, fit_regression
+from bids_m2gi.science.augment.regression import Regression, coupling, fit_regressions, group_basis, inner_products
 from bids_m2gi.science.augment.sampler import Donors, Restorer, Sampler
 from bids_m2gi.science.augment.views import Decoder, View
 
-SUBJECTS_PER_STYLE = 15
-MOST_STYLES = 6
 PARTNERS = 4
 BATCH = 16
 
@@ -33,6 +32,11 @@ class Training(NamedTuple):
     """(n,): each subject's group number."""
     pools: np.ndarray
     """(groups, n): who stands for each group."""
+
+    @property
+    def shares(self) -> np.ndarray:
+        """(groups, n): the weights that give each group's mean."""
+        return (self.pools / self.pools.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
 class Measured(NamedTuple):
@@ -73,28 +77,12 @@ def _measure(view: View, training: Training) -> Measured:
         weights.append(edges(matrix).astype(np.float32))
         placed.append(form.coordinates(matrix).astype(np.float32))
     profiles = {part: np.array([profile[part] for profile in each], np.float32) for part in each[0]}
-    sizes = training.pools.sum(axis=1)
-    shares = (training.pools / sizes[:, None]).astype(np.float32)
+    sizes, shares = training.pools.sum(axis=1), training.shares
     coordinates, means = np.array(placed), shares @ np.array(weights)
     distances = np.array([np.linalg.norm(own - means[g]) for own, g in zip(weights, training.groups, strict=True)])
     distances = distances * np.sqrt(sizes / (sizes - 1))[training.groups]
     style = _standardised(form.style(profiles).astype(np.float64))
     return Measured(coordinates, style, Donors(profiles, distances, _partners(style), means, shares @ coordinates))
-
-
-def _design(training: Training, styles: Sequence[np.ndarray]) -> np.ndarray:
-    """Orthonormal columns that span the groups' means, and the leading components of the profiles within groups."""
-    own = [pool for pool in training.pools if not pool.all()]
-    indicators = np.array([np.ones(len(training.rows)), *own]).T
-    pooled = training.pools.all(axis=1)[training.groups]
-    if own:
-        indicators[pooled] = indicators[~pooled].mean(axis=0)
-    basis, sizes, _ = np.linalg.svd(indicators, full_matrices=False)
-    basis = basis[:, sizes > 1e-6]
-    profiles = np.hstack(styles)
-    components, sizes, _ = np.linalg.svd(profiles - basis @ (basis.T @ profiles), full_matrices=False)
-    count = min(MOST_STYLES, len(basis) // SUBJECTS_PER_STYLE, np.count_nonzero(sizes > 1e-6))
-    return np.hstack([basis, components[:, :count]]).astype(np.float32)
 
 
 def _decoded(views: Sequence[View], decode: Decoder, cbts: np.ndarray) -> dict[str, np.ndarray]:
@@ -113,17 +101,32 @@ def _restorer(
     """One view's residual model. `pilot` holds decodings of the CBT's fresh noise: the view adds what that lacks."""
     predictors = fit.deviations(decoded)
     squares = np.square(predictors).sum(axis=0)
-    slope = (predictors * measured.coordinates).sum(axis=0) / (squares + 1e-4 * squares.mean() + 1e-20)
+    slope = (predictors * fit.deviations(measured.coordinates)).sum(axis=0) / (squares + 1e-4 * squares.mean() + 1e-20)
     slope = slope.clip(min=0)
     block, replaced = fit.split(measured.coordinates - slope * decoded)
     explained = slope**2 * np.square(fit.replaced @ predictors).sum(axis=0)
     carried = (slope**2 * pilot.var(axis=0, ddof=1)).sum() / (explained.sum() + 1e-20)
     noise = fit_noise(form.to_noise(replaced), form.to_noise(max(1 - carried, 0) * explained))
-    return Restorer(layer, slope, block, noise, measured.donors)
+    return Restorer(layer, slope, block, noise, measured.donors, np.zeros_like(measured.donors.centres))
+
+
+def _calibrated(
+    sampler: Sampler, views: Sequence[View], decode: Decoder, training: Training, rng: np.random.Generator
+) -> Sampler:
+    """The sampler with the bias seen in one trial draw for each donor. Left in, it would shrink group differences."""
+    biases = {name: np.zeros_like(restorer.bias) for name, restorer in sampler.restorers.items()}
+    everyone = np.arange(len(training.rows))
+    for donors, proposed in sampler.proposals(views, decode, np.array_split(everyone, 1 + len(everyone) // BATCH), rng):
+        for view in views:
+            realised = sampler.realise(view, donors, proposed[view.name], rng)
+            moved = np.array([view.form.coordinates(matrix) for matrix in realised]) - proposed[view.name]
+            biases[view.name] += training.shares[:, donors] @ moved
+    restorers = {name: replace(restorer, bias=biases[name]) for name, restorer in sampler.restorers.items()}
+    return replace(sampler, restorers=restorers)
 
 
 def fit_sampler(views: Sequence[View], training: Training, decode: Decoder) -> Sampler:
-    """The default generator's parameters, in closed form. The CBTs have a layer for each modality, by name, or one."""
+    """The default generator's parameters. The CBTs have a layer for each modality, by name, or one."""
     rng, cbts = np.random.default_rng(0), training.cbts
     modalities = sorted({modality_of(view.name) for view in views})
     layers = {view.name: modalities.index(modality_of(view.name)) % cbts.shape[1] for view in views}
@@ -131,12 +134,10 @@ def fit_sampler(views: Sequence[View], training: Training, decode: Decoder) -> S
     squares = [np.square(part.donors.distances) for part in measured.values()]
     extremes = np.mean([square / (square.mean() + 1e-20) for square in squares], axis=0)
 
-    design = _design(training, [part.style for part in measured.values()])
-    rotation = np.linalg.qr(rng.standard_normal((len(cbts), len(cbts))))[0]
-    fits = [
-        fit_regression(design, [measured[name].coordinates for name in layers if layers[name] == layer], rotation)
-        for layer in range(cbts.shape[1])
-    ]
+    members = [[measured[name] for name in layers if layers[name] == layer] for layer in range(cbts.shape[1])]
+    styles = [np.hstack([part.style for part in parts]) for parts in members]
+    grams = [inner_products([part.coordinates for part in parts]) for parts in members]
+    fits = fit_regressions(group_basis(training.groups, training.pools), styles, grams, rng)
     blocks, replaced = zip(*(fit.split(cbts[:, i].reshape(len(cbts), -1)) for i, fit in enumerate(fits)), strict=True)
     noise = fit_noise(np.stack(replaced, axis=1).reshape(cbts.shape))
 
@@ -146,4 +147,7 @@ def fit_sampler(views: Sequence[View], training: Training, decode: Decoder) -> S
         name: _restorer(view.form, measured.pop(name), decoded.pop(name), pilot[name], fits[layer], layer)
         for view, (name, layer) in zip(views, layers.items(), strict=True)
     }
-    return Sampler(design, training.groups, extremes, coupling(fits), list(blocks), noise, restorers)
+    sampler = Sampler(
+        [fit.design for fit in fits], training.groups, extremes, coupling(fits), list(blocks), noise, restorers
+    )
+    return _calibrated(sampler, views, decode, training, rng)

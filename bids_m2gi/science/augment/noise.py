@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from bids_m2gi.science.augment.networks import square_root, unit_diagonal
 
-FEWEST_TO_CENTRE = 8
+FEWEST_TO_CENTRE = 5
 
 
-def balanced_rows(size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Random rows of `size` weights of variance 1, without end. Each `size` of them sum to 0 and are nearly orthogonal.
+def centred(draws: np.ndarray) -> np.ndarray:
+    """Independent draws, (count, …), made to sum to 0 with their variance kept, unless they are few."""
+    count = len(draws)
+    return (draws - draws.mean(axis=0)) * (count / (count - 1)) ** 0.5 if count >= FEWEST_TO_CENTRE else draws
+
+
+def balanced_weights(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A row of n weights of variance 1 for each of n subjects: nearly orthogonal, and summing to 0 in each group.
 
     Independent rows would add their own sampling error to that of the training subjects. With these, a synthetic cohort
-    of the training size has the fitted mean and covariance, and is no further from the population than the real one.
+    of the training size has the fitted means and covariance, and is no further from the population than the real one.
     """
-    while True:
-        rotation, triangle = np.linalg.qr(rng.standard_normal((size, size)))
-        rotation *= np.sign(triangle.diagonal())
-        yield from ((rotation - rotation.mean(axis=0)) * size / np.sqrt(size - 1)).astype(np.float32)
+    rotation, triangle = np.linalg.qr(rng.standard_normal((len(groups), len(groups))))
+    rotation *= np.sign(triangle.diagonal()) * np.sqrt(len(groups))
+    for group in np.unique(groups):
+        rotation[groups == group] = centred(rotation[groups == group])
+    return rotation.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -38,11 +44,8 @@ class Noise:
     """A, (…, r, r)."""
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """(count, …, r, r). Unless they are few, the draws sum to 0, for the reason given in `balanced_rows`."""
-        white = rng.standard_normal((count, *self.root.shape), np.float32)
-        if count >= FEWEST_TO_CENTRE:
-            white = (white - white.mean(axis=0)) * (count / (count - 1)) ** 0.5
-        shaped = self.root @ white @ self.root
+        """(count, …, r, r)."""
+        shaped = self.root @ centred(rng.standard_normal((count, *self.root.shape), np.float32)) @ self.root
         return self.scale * (shaped + shaped.swapaxes(-1, -2))
 
 

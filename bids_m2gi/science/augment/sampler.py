@@ -13,14 +13,14 @@ belongs to single people, so that a draw is no blend of a few of them. A view's 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import lru_cache
 
 import numpy as np
 
 from bids_m2gi.science.augment.forms import Form, Profile, Target
-from bids_m2gi.science.augment.noise import Noise, balanced_rows
+from bids_m2gi.science.augment.noise import Noise, balanced_weights
 from bids_m2gi.science.augment.views import Decoder, View
 
 BLEND = 0.5
@@ -76,14 +76,16 @@ class Restorer:
     residual: Block
     noise: Noise
     donors: Donors
+    bias: np.ndarray
+    """(groups, coordinates): how far making a network valid moves it, on average."""
 
 
 @dataclass(frozen=True)
 class Sampler:
     """The fitted Gaussian, and each view's way back from it."""
 
-    styles: np.ndarray
-    """(n, styles): each donor's group indicators and style."""
+    styles: list[np.ndarray]
+    """For each layer, (n, styles): each donor's group indicators and style."""
     groups: np.ndarray
     """(n,): each donor's group."""
     extremes: np.ndarray
@@ -99,25 +101,49 @@ class Sampler:
         ranked = members[np.argsort(self.extremes[members], kind="stable")]
         return ranked[np.argsort((rng.random() + GOLDEN * np.arange(len(ranked))) % 1)]
 
+    def _weights(self, rng: np.random.Generator) -> Callable[[int], np.ndarray]:
+        """Gives a donor's next w, (layers, n). Everyone's k-th are rows of the same balanced matrices."""
+        seed, uses = rng.integers(2**63), np.zeros(len(self.groups), int)
+
+        @lru_cache(maxsize=2)
+        def matrices(turn: int) -> np.ndarray:
+            own = np.random.default_rng([seed, turn])
+            return np.tensordot(self.coupling, [balanced_weights(self.groups, own) for _ in self.layers], 1)
+
+        def take(donor: int) -> np.ndarray:
+            uses[donor] += 1
+            return matrices(int(uses[donor]))[:, donor]
+
+        return take
+
+    def proposals(
+        self, views: Sequence[View], decode: Decoder, batches: Iterable[np.ndarray], rng: np.random.Generator
+    ) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """Each batch of donors, with a Gaussian draw for each donor: {view: (donors, coordinates)}."""
+        take = self._weights(rng)
+        for donors in batches:
+            styles, weights = [own[donors] for own in self.styles], np.stack([take(donor) for donor in donors], axis=1)
+            cbts = np.stack([layer.draw(styles[i], weights[i]) for i, layer in enumerate(self.layers)], axis=1)
+            fresh = self.noise.draw(rng, len(donors))
+            decoded, drawn = decode(cbts.reshape(fresh.shape) + fresh), {}
+            for view in views:
+                restorer, form = self.restorers[view.name], view.form
+                drawn[view.name] = (
+                    restorer.slope * form.linear(view.narrow(decoded[view.name]))
+                    + restorer.residual.draw(styles[restorer.layer], weights[restorer.layer])
+                    + form.from_noise(restorer.noise.draw(rng, len(donors)))
+                )
+            yield donors, drawn
+
+    def realise(self, view: View, donors: np.ndarray, proposed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The valid networks, (donors, kept, kept), for one view's proposals."""
+        restorer, groups = self.restorers[view.name], self.groups[donors]
+        targets = [restorer.donors.target(view.form, *pair, rng) for pair in zip(donors, groups, strict=True)]
+        return np.stack(list(map(view.form.realise, (proposed - restorer.bias[groups]).astype(np.float64), targets)))
+
     def draws(
         self, views: Sequence[View], decode: Decoder, batches: Iterable[np.ndarray], rng: np.random.Generator
     ) -> Iterator[dict[str, np.ndarray]]:
         """For each batch of donors, a subject for each donor: {view: (donors, kept, kept)}."""
-        streams = [balanced_rows(len(self.styles), rng) for _ in self.layers]
-        for donors in batches:
-            styles = self.styles[donors]
-            weights = np.tensordot(self.coupling, [list(islice(rows, len(donors))) for rows in streams], 1)
-            cbts = np.stack([layer.draw(styles, own) for layer, own in zip(self.layers, weights, strict=True)], axis=1)
-            fresh = self.noise.draw(rng, len(donors))
-            decoded = decode(cbts.reshape(fresh.shape) + fresh)
-            yield {view.name: self._restore(view, decoded[view.name], donors, weights, rng) for view in views}
-
-    def _restore(
-        self, view: View, decoded: np.ndarray, donors: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        restorer, form = self.restorers[view.name], view.form
-        coordinates = restorer.slope * form.linear(view.narrow(decoded))
-        coordinates += restorer.residual.draw(self.styles[donors], weights[restorer.layer])
-        coordinates += form.from_noise(restorer.noise.draw(rng, len(donors)))
-        targets = [restorer.donors.target(form, donor, self.groups[donor], rng) for donor in donors]
-        return np.stack(list(map(form.realise, coordinates.astype(np.float64), targets)))
+        for donors, proposed in self.proposals(views, decode, batches, rng):
+            yield {view.name: self.realise(view, donors, proposed[view.name], rng) for view in views}

@@ -1,0 +1,115 @@
+"""The scores against their literal definitions, and the cheats against the joint verdict."""
+
+import numpy as np
+import pytest
+from augment.people import COARSE, COUNTS, FINE, PARTIAL, THICKNESS, simulate, upper
+from scipy.linalg import logm
+from scipy.spatial.distance import cdist
+from scipy.stats import entropy
+
+from bids_m2gi.cohort import kind_of
+from bids_m2gi.science.augment import scores
+from bids_m2gi.science.augment.baseline import RIDGE, log_euclidean
+from bids_m2gi.science.augment.evaluation import compare, complete_part, tabulate
+from bids_m2gi.science.augment.networks import from_edges, is_valid
+
+
+@pytest.fixture(scope="module")
+def samples():
+    """Training, held-out and further real networks."""
+    return np.split(simulate(360, views=[FINE]).views[FINE], 3)
+
+
+def judged(drawn, held_out, training):
+    table = tabulate(compare(FINE, "synthetic", drawn.astype(np.float32), held_out, training))
+    return dict(zip(table["metric"], table["value"], strict=True))
+
+
+def test_scores_follow_their_definitions(samples):
+    training, real, drawn = (part[:25] for part in samples)
+    t, r, g = upper(training), upper(real), upper(drawn)
+    fifth = [sorted(np.linalg.norm(np.delete(r, i, axis=0) - one, axis=1))[4] for i, one in enumerate(r)]
+    assert scores.coverage(drawn[:3], real) == np.mean(cdist(r, g[:3]).min(axis=1) < fifth) < 1
+    assert scores.mean_distance(drawn, real) == pytest.approx(cdist(g, r).mean())
+    assert scores.variance_ratio(drawn, real) == pytest.approx(np.cov(g.T).trace() / np.cov(r.T).trace())
+    nearest = np.median(cdist(r, t).min(axis=1))
+    assert scores.novelty(drawn, real, training) == pytest.approx(np.median(cdist(g, t).min(axis=1)) / nearest)
+    others = np.median((cdist(t, t) + 1e9 * np.eye(25)).min(axis=1))
+    assert scores.novelty(training, real, training, leave_out=True) == pytest.approx(others / nearest)
+    inner = np.linspace(r.min(), r.max(), 101)[1:-1]
+    p, q = (np.bincount(np.digitize(part.ravel(), inner), minlength=100) + 0.5 for part in (r, g / 2 + 0.6))
+    assert scores.kl_divergence(drawn / 2 + 0.6, real) == pytest.approx(entropy(p, q), rel=1e-3)
+
+
+def test_other_real_subjects_pass(samples):
+    training, held_out, others = samples
+    assert judged(others, held_out, training)["passed"] == 1
+
+
+def test_a_repeated_mean_wins_the_euclidean_distance_and_fails(samples):
+    training, held_out, others = samples
+    found = judged(np.repeat(training.mean(axis=0, keepdims=True), len(held_out), axis=0), held_out, training)
+    assert found["euclidean_distance"] < scores.mean_distance(others, held_out)
+    assert found["passed"] == 0 and "variance" in scores.missed(found)
+
+
+def test_a_copy_fails_by_novelty_alone(samples):
+    training, held_out, _ = samples
+    found = judged(training.copy(), held_out, training)
+    assert found["passed"] == 0 and scores.missed(found) == ["novelty"]
+
+
+def test_shuffled_edges_win_the_divergence_and_fail(samples):
+    training, held_out, _ = samples
+    found = judged(from_edges(np.random.default_rng(0).permuted(upper(training), axis=1), 30, 1), held_out, training)
+    assert found["kl_divergence"] == pytest.approx(scores.kl_divergence(training, held_out))
+    assert found["passed"] == 0 and {"valid", "auc"} <= set(scores.missed(found))
+
+
+def test_independent_noise_has_the_variance_and_fails(samples):
+    training, held_out, _ = samples
+    weights = upper(training)
+    noise = np.random.default_rng(0).normal(weights.mean(axis=0), weights.std(axis=0), weights.shape)
+    found = judged(from_edges(noise, 30, 1), held_out, training)
+    assert found["passed"] == 0 and {"valid", "auc"} <= set(scores.missed(found))
+    assert "variance" not in scores.missed(found)
+
+
+def test_too_few_subjects_give_no_score_and_no_pass(samples):
+    training, held_out, others = (part[:7] for part in samples)
+    table = tabulate(compare(FINE, "synthetic", others, held_out, training)).set_index("metric")
+    assert table["value"].dropna().index.tolist() == ["kl_divergence", "euclidean_distance", "valid"]
+    assert "needs 20 subjects" in table.loc["auc", "note"]
+    assert table.loc["passed", "note"] == "Not scored: variance, coverage, novelty, auc."
+
+
+@pytest.mark.parametrize("view", [COARSE, PARTIAL, THICKNESS, COUNTS])
+def test_validity_knows_each_kind(view):
+    matrix, kind = simulate(1).views[view][0].astype(float), kind_of(view)
+    assert is_valid(matrix, kind)
+    broken, lopsided = matrix.copy(), matrix.copy()
+    broken[0, 1:] = broken[1:, 0] = {"count": -1, "difference": 0}.get(kind, 0.99)
+    lopsided[0, 1] += 0.1 * matrix.max()
+    for wrong in (broken, lopsided, matrix + 0.1 * matrix.max() * np.eye(len(matrix))):
+        assert not is_valid(wrong, kind)
+
+
+def test_agreement_needs_the_same_people():
+    views = simulate(60).views
+    assert scores.agreement(views[FINE], views[COARSE]) > 0.9
+    assert abs(scores.agreement(views[FINE], views[COARSE][::-1])) < 0.1
+
+
+def test_the_baseline_of_identical_networks_is_that_network():
+    matrix = simulate(1).views[COARSE].astype(float)
+    drawn = log_euclidean(np.repeat(matrix, 3, axis=0), "correlation", 1, np.random.default_rng(0))
+    expected = (matrix[0] + RIDGE * np.eye(15)) / (1 + RIDGE)
+    np.testing.assert_allclose(logm(drawn[0]), logm(expected), atol=1e-5)
+
+
+def test_scoring_drops_an_often_missing_region_but_the_subject_who_misses_many(samples):
+    real = samples[0][:20].copy()
+    real[:10, 3] = real[:10, :, 3] = real[15, 10:] = real[15, :, 10:] = real[16] = np.nan
+    [(rows, networks)] = complete_part([real])
+    assert set(range(20)) - set(rows) == {15, 16}
+    assert networks.shape == (18, 29, 29) and np.isfinite(networks).all()
