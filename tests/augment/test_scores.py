@@ -83,6 +83,12 @@ def test_too_few_subjects_give_no_score_and_no_pass(samples):
     assert table.loc["passed", "note"] == "Not scored: variance, coverage, novelty, auc."
 
 
+@pytest.mark.parametrize(("variance", "auc", "expected"), [(0.8, 0.5, 0), (0.8, np.nan, np.nan), (0.6, np.nan, 0)])
+def test_few_subjects_fail_only_a_clear_miss(variance, auc, expected):
+    found = {"valid": 1, "variance": variance, "coverage": 1, "novelty": 1, "auc": auc}
+    np.testing.assert_equal(scores.verdict(found), expected)
+
+
 @pytest.mark.parametrize("view", [COARSE, PARTIAL, THICKNESS, COUNTS])
 def test_validity_knows_each_kind(view):
     matrix, kind = simulate(1).views[view][0].astype(float), kind_of(view)

@@ -57,9 +57,9 @@ def test_augmented_holds_the_templates_sample_and_says_that_it_is_synthetic(fini
 def test_the_scores_are_described_and_the_auc_is_withheld(finished):
     table, sidecar = read_scores(finished), json.loads((finished / "group/augmentation_scores.json").read_text())
     assert set(table.reset_index()) <= set(sidecar) and set(table.reset_index()["metric"]) == set(sidecar["Metrics"])
-    assert table.loc[(COARSE, "synthetic", "valid"), "value"].item() == 1
-    assert table.loc[(THICKNESS, "baseline", "valid"), "value"].item() == 0
-    assert "needs 20 subjects" in table.loc[(COARSE, "synthetic", "auc"), "note"].item()
+    assert table.loc[(COARSE, "synthetic", "valid"), "value"] == 1
+    assert table.loc[(THICKNESS, "baseline", "valid"), "value"] == 0
+    assert "needs 20 subjects" in table.loc[(COARSE, "synthetic", "auc"), "note"]
 
 
 def test_augmented_is_an_input_whose_outputs_stay_marked(m2gi, finished, tmp_path):

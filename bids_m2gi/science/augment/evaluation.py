@@ -156,9 +156,8 @@ def _seed(rng: np.random.Generator) -> int:
 def _verdict(rows: pd.DataFrame) -> Score:
     values = dict(zip(rows["metric"], rows["value"], strict=True))
     unknown = [name for name in scores.TARGETS if np.isnan(values[name])]
-    note = f"Not scored: {', '.join(unknown)}." if unknown else ""
-    if missed := scores.missed(values):
-        note = f"Outside the target: {', '.join(missed)}."
+    lists = {"Outside the target": scores.missed(values), "Not scored": unknown}
+    note = " ".join(f"{title}: {', '.join(names)}." for title, names in lists.items() if names)
     return Score(rows["view"].iloc[0], rows["source"].iloc[0], "passed", scores.verdict(values), rows["n"].min(), note)
 
 

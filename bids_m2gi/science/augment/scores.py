@@ -19,6 +19,8 @@ TARGETS = {
     "auc": (0.0, 0.7),
 }
 """The range in which each score of the joint verdict must lie."""
+DOUBT = 0.15
+"""With too few subjects for the AUC, the other scores can be this far off by chance."""
 BINS = 100
 NEIGHBOUR = 5
 QUANTILES = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1)
@@ -114,13 +116,15 @@ def agreement(first: np.ndarray, second: np.ndarray) -> float:
     return _ratio(likeness[0] @ likeness[1], np.linalg.norm(likeness[0]) * np.linalg.norm(likeness[1]))
 
 
-def missed(scores: Mapping[str, float]) -> list[str]:
-    """The scores that are known, and outside their target."""
-    return [name for name, (low, high) in TARGETS.items() if scores[name] < low or scores[name] > high]
+def missed(scores: Mapping[str, float], margin: float = 0.0) -> list[str]:
+    """The scores that are known, and outside their target by more than `margin`."""
+    return [
+        name for name, (low, high) in TARGETS.items() if scores[name] < low - margin or scores[name] > high + margin
+    ]
 
 
 def verdict(scores: Mapping[str, float]) -> float:
-    """1 if all five scores meet their targets, 0 if any misses, and otherwise NaN."""
-    if missed(scores):
+    """1 if all five scores meet their targets, 0 if any misses, and NaN if the subjects are too few to tell."""
+    if scores["valid"] < 1 or missed(scores, DOUBT if np.isnan(scores["auc"]) else 0):
         return 0.0
     return np.nan if any(np.isnan(scores[name]) for name in TARGETS) else 1.0

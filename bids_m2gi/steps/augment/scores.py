@@ -39,7 +39,10 @@ METRICS = {
     "coverage": "The share of real subjects with a generated one nearer than their fifth real neighbour.",
     "novelty": "Median distance to the nearest training subject, generated over real.",
     "auc": "Of extra trees that tell generated from real by eigenvalues, edge quantiles, strengths and triangles.",
-    "passed": "1 if valid, variance, coverage, novelty and auc are all within Targets, and 0 if any is outside.",
+    "passed": (
+        "1 if valid, variance, coverage, novelty and auc are all within Targets, and 0 if any is outside. With too few "
+        "subjects for the auc: 0 if a network is invalid or a score misses by over 0.15, else n/a."
+    ),
     "agreement": "How far subjects who are alike in view are alike in other_view, as a correlation over pairs.",
     "utility_small": "The AUC of classifying held-out subjects' groups, from 10 real subjects a group.",
     "utility_full": "The AUC of classifying held-out subjects' groups, from the whole training half.",
