@@ -22,6 +22,8 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import psutil
+from nilearn.datasets import load_mni152_brain_mask
+from nilearn.glm.first_level import compute_regressor
 from scipy import ndimage, signal
 from threadpoolctl import threadpool_limits
 
@@ -67,8 +69,6 @@ def participant_level(raw, out, nprocs):
 
 def task_fit(folder, events):
     """Of the 500 detrended voxels that best follow the stimuli: their mean r, and the share behind y = −55 mm."""
-    from nilearn.glm.first_level import compute_regressor
-
     image = nib.load(one(folder, "sub-*/func/*desc-preproc_bold.nii.gz"))
     mask = nib.load(one(folder, "sub-*/func/*desc-brain_mask.nii.gz")).get_fdata() > 0
     series = signal.detrend(image.get_fdata(dtype=np.float32)[mask])
@@ -88,6 +88,14 @@ def subject(raw, out, options):
     for pattern in ("sub-*/anat/*space-*T1w.json", "sub-*/func/*_bold.json"):
         measures = json.loads(one(made, pattern).read_text())["RegistrationMeasures"]
         rows += [(name, measure["Value"]) for name, measure in measures.items()]
+    for kind, size in (("anat", 2), ("func", 3)):
+        mask = nib.load(one(made, f"sub-*/{kind}/*space-*mask.nii.gz")).get_fdata() > 0
+        rows += [
+            (
+                f"Dice of the {kind} mask with nilearn's",
+                f"{dice(mask, load_mni152_brain_mask(size).get_fdata() > 0):.3f}",
+            )
+        ]
     rows += [("Task fit: mean r, share behind", task_fit(made, events))]
     rows += [("The same of forrest-mni", task_fit(raw.with_name("forrest-mni"), events))]
     if not options.quick:

@@ -83,8 +83,10 @@ def _contrast(reference: Volume, brain: Brain, matrix: np.ndarray) -> np.ndarray
 def _measures(reference: Volume, brain: Brain, matrix: np.ndarray) -> dict[str, float]:
     seen = reference.inset(moved(matrix, brain.mask.points(brain.mask.data))) >= 0
     measures = checked(BoldCoverage=seen.mean())
-    inside = brain.mask.at(moved(np.linalg.inv(matrix), reference.points())) > 0.5
+    points = moved(np.linalg.inv(matrix), reference.points())
+    inside, near = (mask.at(points) > 0.5 for mask in (brain.mask, brain.mask.dilated(2 * RIM)))
+    bright = near & (reference.data > 0.5 * np.median(reference.data[inside]))  # face and neck can be bright too
     return measures | checked(
-        BoldDice=dice(reference.data > 0.5 * np.median(reference.data[inside]), inside),
+        BoldDice=dice(bright, inside),
         TissueCorrelation=_tissue_correlation(reference, brain, matrix),
     )
