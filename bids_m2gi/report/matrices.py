@@ -1,0 +1,126 @@
+"""Connectivity matrices, ordered by network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bids_m2gi.cohort import kind_of
+from bids_m2gi.report.drawing import INK, colour_bar, colours, drawn, panels, short
+
+MAX_CELLS = 350
+"""Along a side. A larger matrix is averaged in blocks, which a page's pixels would do anyway."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    colours: str
+    limits: tuple[float, float]
+    label: str
+    logarithmic: bool = False
+
+
+@dataclass(frozen=True)
+class Order:
+    """The rows in the order shown, and the stretch of them that each network takes."""
+
+    rows: np.ndarray
+    names: Sequence[str]
+    blocks: Sequence[tuple[str, int]] = ()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    title: str
+    values: np.ndarray
+    order: Order
+    scale: Scale
+    diagonal: bool = False
+    """Whether the diagonal means something. If not, it is drawn as 0."""
+
+
+def order_of(names: Sequence[str], regions: pd.DataFrame | None = None) -> Order:
+    """By the `network` column of `regions` (indexed by name) where there is one, and otherwise as they come."""
+    if regions is None or "network" not in regions or regions["network"].isna().all():
+        return Order(np.arange(len(names)), names)
+    networks = regions["network"].reindex(names).fillna("other").to_numpy(str)
+    rows = np.argsort(networks, kind="stable")
+    return Order(rows, [names[row] for row in rows], [(name, len(list(run))) for name, run in groupby(networks[rows])])
+
+
+def _reach(matrices: Sequence[np.ndarray]) -> float:
+    """The 99th percentile of the edges' sizes, to two digits."""
+    edges = np.concatenate([np.abs(matrix[np.triu_indices(len(matrix), 1)]) for matrix in matrices])
+    edges = edges[edges > 0]
+    return float(f"{np.percentile(edges, 99):.2g}") if len(edges) else 1.0
+
+
+def signed_scale(matrices: Sequence[np.ndarray], label: str) -> Scale:
+    reach = _reach(matrices)
+    return Scale("RdBu_r", (-reach, reach), label)
+
+
+def scale_of(view: str, matrices: Sequence[np.ndarray]) -> Scale:
+    """One scale for these matrices of a view."""
+    kind = kind_of(view)
+    if kind in ("correlation", "partial"):
+        return signed_scale(matrices, "Correlation (r)" if kind == "correlation" else "Partial correlation")
+    reach = _reach(matrices)
+    if kind == "count" and reach > 50:
+        return Scale("viridis", (0, float(f"{np.log10(1 + reach):.2g}")), "log10(1 + weight)", logarithmic=True)
+    return Scale("viridis", (0, reach), "Absolute difference" if kind == "difference" else "Weight")
+
+
+def _coarsened(values: np.ndarray) -> np.ndarray:
+    if len(values) <= MAX_CELLS:
+        return values
+    starts = np.linspace(0, len(values), MAX_CELLS, endpoint=False).astype(int)
+    total, count = (
+        np.add.reduceat(np.add.reduceat(part, starts, 0), starts, 1)
+        for part in (np.nan_to_num(values), np.isfinite(values).astype(np.float32))
+    )
+    return total / np.where(count > 0, count, np.nan)
+
+
+def _label(axes: Axes, order: Order) -> None:
+    size = len(order.rows)
+    ticks = [1, (size + 1) // 2, size] if size > 10 else range(1, size + 1)
+    axes.set(xticks=ticks, yticks=ticks, xlabel="Region, by network" if order.blocks else "Region")
+    if 1 < len(order.blocks) <= 20:
+        ends = np.cumsum([count for _, count in order.blocks])
+        for draw in (axes.hlines, axes.vlines):
+            draw(ends[:-1] + 0.5, 0.5, size + 0.5, color=INK, linewidth=0.3)
+        wide = [
+            (end - count / 2, name) for end, (name, count) in zip(ends, order.blocks, strict=True) if count > size / 25
+        ]
+        axes.set_yticks([at for at, _ in wide], [short(name, 13) for _, name in wide], size=5.5)
+    elif size <= 16:
+        axes.set_yticks(range(1, size + 1), [short(name, 13) for name in order.names], size=5.5)
+    else:
+        axes.set_ylabel("Region")
+
+
+@drawn
+def matrices(shown: Sequence[Matrix], columns: int = 3) -> Figure:
+    """Matrices side by side, each over its scale."""
+    figure, axes = panels(len(shown), columns, None, (0.62, 0.28, 0.08, 0.74))
+    for panel, matrix in zip(axes, shown, strict=True):
+        rows, scale = matrix.order.rows, matrix.scale
+        values = matrix.values[np.ix_(rows, rows)].astype(np.float32)
+        if not matrix.diagonal:
+            np.fill_diagonal(values, 0 * values.diagonal())  # a missing region stays missing
+        values = np.log10(1 + values.clip(0)) if scale.logarithmic else values
+        extent = (0.5, len(rows) + 0.5, len(rows) + 0.5, 0.5)
+        low, high = scale.limits
+        panel.imshow(_coarsened(values), colours(scale.colours), vmin=low, vmax=high, extent=extent)
+        panel.spines[:].set_visible(True)
+        panel.set_title(short(matrix.title, 90 // columns))
+        _label(panel, matrix.order)
+        colour_bar(panel, scale.colours, scale.limits, scale.label)
+    return figure
