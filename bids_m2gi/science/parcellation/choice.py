@@ -10,6 +10,7 @@ from bids_m2gi.science.parcellation.design import METHODS, Design, atlas_label
 
 ALPHA = 0.05
 MARGIN = 0.02  # of a floor's homogeneity: the parcels' shapes alone can move it by about this much
+PLATEAU = 0.9  # of the largest gain
 TIE = 0.02
 FEW = 6
 
@@ -19,12 +20,11 @@ def evidence(design: Design, cohort: str, subject_scores: pd.DataFrame) -> pd.Da
 
     It beats the floors if its lead over each, less the margin, is above 0 by a one-sided paired t-test over the
     subjects, with Bonferroni's correction. `gain` is its lead over the random parcels: that rises while a further
-    parcel divides a real one from its neighbour, and falls once parcels only get smaller. The atlas with the largest
-    gain is recommended, unless a simpler one (a smaller k, then K-means) is as homogeneous to within 2% of that gain.
+    parcel divides a real one from its neighbour, and levels off once parcels only get smaller.
     """
     subjects = [design.subjects[position] for position in design.cohorts[cohort]]
-    scores = subject_scores.pivot(index="participant_id", columns=["atlas", "heldout"], values="weighted_homogeneity")
-    scores = scores.loc[subjects]
+    wide = subject_scores.pivot(index="participant_id", columns=["atlas", "heldout"]).loc[subjects]
+    scores, silhouettes = wide["weighted_homogeneity"], wide["silhouette"]
     rows = []
     for method in METHODS:
         for k in design.requested:
@@ -34,15 +34,19 @@ def evidence(design: Design, cohort: str, subject_scores: pd.DataFrame) -> pd.Da
             p = np.max([_one_sided_p(own - floor - MARGIN * floor.abs()) for floor in floors.values()])
             means = {name: values.mean() for name, values in {"heldout": own, **floors, "gain": own - random}.items()}
             names = {"cohort": cohort, "atlas": label, "method": method, "k": k}
-            rows.append(names | means | {"gain_se": (own - random).sem(), "p": p})
+            more = {"gain_se": (own - random).sem(), "silhouette": silhouettes[label, True].mean(), "p": p}
+            rows.append(names | means | more)
     table = pd.DataFrame(rows)
     table["p"] = (table["p"] * len(table)).clip(upper=1)
     table["beats_floors"] = table["p"] <= ALPHA
-    passed = table[table["beats_floors"]].sort_values("k", kind="stable")
-    best = passed.nlargest(1, "gain")
-    as_good = passed[passed["heldout"] >= (best["heldout"] - TIE * best["gain"].abs()).max()]
-    table["recommended"] = table.index.isin(as_good.index[:1])
+    table["recommended"] = table.index.isin(_best(table[table["beats_floors"]]))
     return table
+
+
+def _best(passed: pd.DataFrame) -> pd.Index:
+    """Of the atlases on the plateau of the gain, the one with the highest silhouette. K-means wins a near tie."""
+    level = passed[passed["gain"] >= PLATEAU * passed["gain"].max()]
+    return (level["silhouette"] - TIE * level["silhouette"].abs() * (level["method"] != "kmeans")).nlargest(1).index
 
 
 def _one_sided_p(leads: pd.Series) -> float:
@@ -64,7 +68,7 @@ def recommendation(design: Design, cohort: str, table: pd.DataFrame | None) -> d
     reason = (
         f"{best.atlas} is recommended: on held-out subjects its weighted homogeneity is {best.heldout:.3f}, against "
         f"{best.random:.3f} for random parcels and {best.coordinates:.3f} for coordinates alone (corrected "
-        f"p = {best.p:.1g}). Other values of k lead the random parcels by less, or by hardly more."
+        f"p = {best.p:.1g}). Of the atlases with about the largest lead, it has the best silhouette."
     )
     if best.k == max(design.requested):
         reason += " It has the largest k that was asked for, so a larger one may be better."

@@ -1,6 +1,6 @@
 """What the tables' columns and the scores mean, and the methods text of the evaluation."""
 
-from bids_m2gi.science.parcellation.choice import ALPHA, MARGIN
+from bids_m2gi.science.parcellation.choice import ALPHA, MARGIN, PLATEAU
 
 _ATLAS = {
     "atlas": "The atlas. One that ends in Random has random contiguous parcels with the sizes of the one it names.",
@@ -52,10 +52,12 @@ EVIDENCE = {
     "coordinates": "The same of K-means on the coordinates alone.",
     "gain": "heldout less random.",
     "gain_se": "The standard error of the gain over the subjects.",
+    "silhouette": "The silhouette on held-out subjects.",
     "p": f"Of the one-sided paired t-tests that heldout exceeds each floor by {MARGIN:.0%} of it, the larger p, "
     "times the number of the cohort's rows.",
     "beats_floors": f"Whether p is at most {ALPHA}.",
-    "recommended": "Whether it is the simplest atlas that beats the floors and ties with the one of the largest gain.",
+    "recommended": f"Whether it has the best silhouette of those that beat the floors with {PLATEAU:.0%} of the "
+    "largest gain or more. K-means wins a near tie.",
     "ari": METRICS["ari"],
 }
 
@@ -71,7 +73,8 @@ def methods(references: list[str], is_split: bool) -> str:
         text += (
             " The halves' atlases were compared by Dice's coefficient and the adjusted Rand index, and scored on the "
             "subjects of the other half. Of the atlases whose held-out, size-weighted homogeneity exceeded both "
-            f"floors' by {MARGIN:.0%} (paired t-tests, Bonferroni-corrected), the one furthest above the random "
-            "parcels was recommended, or a simpler one that tied with it."
+            f"floors' by {MARGIN:.0%} (paired t-tests, Bonferroni-corrected), those with at least {PLATEAU:.0%} of the "
+            "largest lead over the random parcels were kept, and the one with the best held-out silhouette was "
+            "recommended."
         )
     return text

@@ -1,0 +1,75 @@
+import nibabel as nib
+import numpy as np
+import pytest
+from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score
+
+import bids_m2gi
+from bids_m2gi.errors import DataError, UsageError
+from bids_m2gi.simulate.voxels import VoxelCohort
+
+SMALL = VoxelCohort(resolution=12, n_parcels=3)
+
+
+def learn(cohort, n_subjects, *arguments, **options):
+    images = [cohort.image(subject) for subject in range(n_subjects)]
+    return bids_m2gi.parcellate(images, cohort.seeds, cohort.targets, *arguments, nprocs=1, device="cpu", **options)
+
+
+@pytest.mark.parametrize("cohort", [VoxelCohort("shells", 5, signal=0.4), VoxelCohort("blobs", 3)])
+def test_planted_parcels_and_their_number_are_found_where_coordinates_fail(cohort):
+    found = learn(cohort, 8, range(2, 8), n_splits=3, split_targets=1000)
+    assert found.recommended["all"]["atlas"] == f"allKmeans{cohort.n_parcels}"
+    for method in ("kmeans", "ward"):
+        labels = found.image(cohort.n_parcels, method).get_fdata()[cohort.seeds]
+        assert adjusted_rand_score(labels, cohort.parcels) >= 0.9
+    by_place = KMeans(cohort.n_parcels, n_init=3, random_state=0).fit_predict(np.argwhere(cohort.seeds))
+    assert adjusted_rand_score(by_place, cohort.parcels) < 0.6
+
+
+@pytest.mark.parametrize("spatial_weight", [0.01, 0.5])
+def test_on_noise_no_k_is_recommended_and_only_the_fitted_subjects_look_homogeneous(spatial_weight):
+    found = learn(VoxelCohort("noise"), 8, [2, 5, 10], n_splits=3, split_targets=1000, spatial_weight=spatial_weight)
+    assert found.recommended["all"]["k"] is None
+    assert "no atlas beats" in found.recommended["all"]["reason"]
+    value = found.scores.set_index(["atlas", "metric"])["value"]
+    assert value["allKmeans5", "homogeneity"] > value["allKmeans5", "heldout_homogeneity"]
+
+
+def test_paths_flipped_masks_groups_and_several_runs(tmp_path):
+    for subject in range(3):
+        nib.save(SMALL.image(subject), tmp_path / f"{subject}.nii")
+    seeds = nib.Nifti1Image(SMALL.seeds.astype(np.uint8), SMALL.grid.affine).as_reoriented([[0, -1], [1, 1], [2, 1]])
+    runs = [[tmp_path / "0.nii", str(tmp_path / "1.nii")], tmp_path / "2.nii"]
+    found = bids_m2gi.parcellate(runs, seeds, SMALL.targets, 3, groups=["A", "B"], nprocs=1)
+    assert list(found) == [f"{cohort}{method}3" for cohort in ("A", "B", "all") for method in ("Kmeans", "Ward")]
+    labels = found["AKmeans3"].get_fdata()
+    assert np.array_equal(labels > 0, SMALL.seeds)
+    assert np.mean(labels[SMALL.seeds] == found["BWard3"].get_fdata()[SMALL.seeds]) > 0.9
+    assert found.tables["AKmeans3"]["n_voxels"].sum() == SMALL.seeds.sum()
+    expected = SMALL.image(2).get_fdata()[labels == 2].mean(axis=0)
+    np.testing.assert_allclose(found.time_series(runs[1], "AKmeans3")["parcel2"], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"n_parcels": [1]}, UsageError, "from 2 to 200"),
+        ({"n_parcels": [2.5]}, UsageError, "whole numbers"),
+        ({"n_parcels": 199}, DataError, "199 and 1 are needed"),
+        ({"spatial_weight": 1}, UsageError, "below 1"),
+        ({"groups": ["A", "B"]}, UsageError, "each of the 1 subjects"),
+        ({"mem_mb": 100}, UsageError, "needs about"),
+        ({"series": []}, UsageError, "at least one subject"),
+        ({"series": np.zeros((3, 3, 3, 9))}, UsageError, "is no image"),
+        ({"series": "absent.nii"}, bids_m2gi.M2giError, "absent.nii"),
+        ({"series": SMALL.image(0).slicer[..., 0]}, DataError, "Give a 4D image"),
+        ({"series": [SMALL.image(0), SMALL.image(1).slicer[1:]]}, DataError, "another grid"),
+        ({"seed_mask": np.ones((2, 2, 2))}, DataError, "seed_mask has the shape"),
+        ({"seed_mask": np.zeros_like(SMALL.seeds)}, DataError, "0 voxels of seed_mask"),
+    ],
+)
+def test_bad_arguments_are_explained(change, error, words):
+    arguments = {"series": SMALL.image(0), "seed_mask": SMALL.seeds, "target_mask": SMALL.targets, "n_parcels": 2}
+    with pytest.raises(error, match=words):
+        bids_m2gi.parcellate(**arguments | change)

@@ -1,0 +1,193 @@
+import json
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+from atlas.literal import fisher_mean, inertia, with_coordinates
+from scipy.cluster.hierarchy import fcluster, linkage
+from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score
+
+from bids_m2gi import load_cohort
+from bids_m2gi.dataset.atlas_sources import find_atlas
+from bids_m2gi.dataset.atlases import load_atlas
+from bids_m2gi.dataset.learnt import read_learnt, recommended_atlas
+from bids_m2gi.plan import atlas as plan
+from bids_m2gi.simulate.voxels import VoxelCohort
+
+COHORT = VoxelCohort("shells", n_parcels=4)
+OPTIONS = ("group", "--steps", "atlas", "--n-nulls", 0, "--device", "cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def only_the_step(tmp_path_factory):
+    """No report, and no atlas from the user's nilearn cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bids_m2gi.steps.reports.group", lambda run: None)
+        patch.setattr("nilearn.datasets.utils.get_data_dirs", lambda: [])
+        patch.setenv("NILEARN_DATA", str(tmp_path_factory.mktemp("nilearn")))
+        yield
+
+
+def image(folder, pattern):
+    return np.asarray(nib.load(next(folder.rglob(pattern))).dataobj)
+
+
+def table(path):
+    return pd.read_csv(path, sep="\t")
+
+
+def dense_runs(out):
+    """Each subject's series on the whole grid, with zeros outside the subject's mask."""
+    for folder in sorted(out.glob("sub-*/func")):
+        run = np.zeros((np.prod(COHORT.grid.shape), COHORT.n_volumes), np.float32)
+        run[image(folder, "*_mask.nii.gz").ravel() > 0] = np.load(next(folder.glob("*_voxels.npy")))
+        yield run
+
+
+@pytest.fixture(scope="module")
+def out(m2gi, tmp_path_factory):
+    """Four patients and three controls. The first patient lacks the back of the brain."""
+    source, out = COHORT.write(tmp_path_factory.mktemp("study"), {"POAG": 4, "HC": 3})
+    mask_file, series_file = (next(out.glob(f"sub-0000/func/*_{end}")) for end in ("mask.nii.gz", "voxels.npy"))
+    mask = COHORT.seeds | COHORT.targets
+    mask[:, :7] = False
+    nib.save(nib.Nifti1Image(mask.astype(np.uint8), COHORT.grid.affine), mask_file)
+    np.save(series_file, np.load(series_file)[mask.take(COHORT.brain.voxels)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "REFERENCES", ("Brodmann", "Dosenbach160", "Craddock200"))
+        assert m2gi(source, out, *OPTIONS, "--n-parcels", 4, 6, "--n-splits", 2, "--save-voxel-matrix") == 0
+    return out
+
+
+def test_the_saved_average_and_the_atlases_are_the_literal_ones(out):
+    seeds, targets = (np.flatnonzero(image(out, f"*label-{label}_mask.nii.gz")) for label in ("seed", "target"))
+    assert np.array_equal(seeds, np.flatnonzero(COHORT.seeds))
+    matrix = fisher_mean(list(dense_runs(out))[:4], seeds, targets)
+    assert np.abs(np.load(out / "group/cohort-POAG_stat-fishermean_voxels.npy") - matrix).max() < 1e-5
+    rows = with_coordinates(matrix, COHORT.grid.to_mm(np.argwhere(COHORT.seeds)), 0.01)
+    by_ward, by_kmeans = (image(out, f"*POAG{name}6_*dseg.nii.gz").take(seeds) for name in ("Ward", "Kmeans"))
+    assert adjusted_rand_score(by_ward, fcluster(linkage(rows, "ward"), 6, "maxclust")) == 1
+    assert inertia(rows, by_kmeans) <= 1.001 * KMeans(6, n_init=10, random_state=0).fit(rows).inertia_
+
+
+def test_the_planted_atlas_is_recommended_and_numbered_alike_everywhere(out):
+    assert recommended_atlas(out) == "allKmeans4"
+    labels = image(out, "*allKmeans4_*dseg.nii.gz")[COHORT.seeds]
+    assert adjusted_rand_score(labels, COHORT.parcels) >= 0.9
+    for other in ("HCWard4", "POAGKmeans4"):
+        assert np.mean(image(out, f"*{other}_*dseg.nii.gz")[COHORT.seeds] == labels) > 0.95
+    stable, unstable = (image(out, f"*allKmeans{k}_*probseg.nii.gz")[COHORT.seeds].mean() for k in (4, 6))
+    assert 0.99 < stable <= 1 and unstable < stable
+
+
+def test_every_score_has_a_value_or_a_reason_and_a_description(out):
+    scores = table(out / "group/atlas_scores.tsv")
+    described = json.loads((out / "group/atlas_scores.json").read_text())
+    assert set(scores["metric"]) == set(described["Metrics"]) and set(scores) < set(described)
+    assert not scores.duplicated(["cohort", "atlas", "metric"]).any()
+    missing = scores[scores["value"].isna()]
+    assert missing["note"].notna().all()
+    assert missing.query("atlas == 'Craddock200Seed'")["note"].str.contains("--download-atlases").sum() == 9
+    k = read_learnt(out)["references"]["Dosenbach160Seed"]["k"]
+    beside = scores.query(f"cohort == 'POAG' and k == {k} and metric == 'heldout_silhouette'")
+    assert set(beside["method"]) == {"kmeans", "ward", "reference", "random", "coordinates"}
+
+
+def test_the_patients_atlas_is_scored_on_the_controls(out):
+    labels = image(out, "*POAGKmeans4_*dseg.nii.gz").ravel()
+    pairs = [[np.corrcoef(run[labels == own]) for own in range(1, 5)] for run in list(dense_runs(out))[4:]]
+    each = [np.mean([r[np.triu_indices(len(r), 1)].mean() for r in own]) for own in pairs]
+    row = table(out / "group/atlas_scores.tsv").query("atlas == 'POAGKmeans4' and metric == 'transfer_homogeneity'")
+    assert row[["cohort", "n"]].to_numpy().tolist() == [["HC", 3]]
+    assert row[["value", "sd"]].to_numpy()[0] == pytest.approx([np.mean(each), np.std(each, ddof=1)], abs=1e-5)
+
+
+def test_subjects_get_series_and_matrices_with_missing_parcels_as_missing(out):
+    labels, runs = image(out, "*allKmeans4_*dseg.nii.gz").ravel(), list(dense_runs(out))
+    expected = np.array([runs[1][labels == own].mean(axis=0) for own in range(1, 5)])
+    np.testing.assert_allclose(
+        table(next(out.glob("sub-0001/func/*allKmeans4_*timeseries.tsv"))).T, expected, atol=1e-5
+    )
+    matrices = load_cohort(out, ["allKmeans4_pearsoncorrelation"]).views["allKmeans4_pearsoncorrelation"]
+    np.testing.assert_allclose(matrices[1], np.corrcoef(expected), atol=1e-5)
+    uncovered = [runs[0][labels == own].any(axis=1).mean() < 0.5 for own in range(1, 5)]
+    assert any(uncovered) and np.isnan(matrices[0].diagonal()).tolist() == uncovered
+    assert table(next(out.glob("sub-0001/func/*BrodmannSeed_*timeseries.tsv"))).columns.tolist() == [
+        "BA17",
+        "BA18",
+        "BA19",
+    ]
+    assert "lacks" in table(out / "group/subjects.tsv")["note"][0]
+
+
+def test_the_output_is_an_atlas_dataset_that_can_be_read_back(out):
+    atlas = load_atlas(find_atlas("POAGWard6", "MNI152NLin2009cAsym", [out]))
+    assert np.array_equal(atlas.labels(COHORT.grid), image(out, "*POAGWard6_*dseg.nii.gz"))
+    parcels = table(next(out.rglob("*POAGWard6_*dseg.tsv")))
+    assert atlas.names == parcels["name"].tolist()
+    np.testing.assert_allclose(atlas.regions[["x", "y", "z"]], parcels[["x", "y", "z"]], atol=0.11)
+    description = json.loads((out / "atlas-POAGWard6_description.json").read_text())
+    assert description["SampleSize"] == 4 and all(description[key] for key in ("Name", "License", "Description"))
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "REFERENCES", ())
+    return VoxelCohort("gradients").write(tmp_path / "study", {"A": 2, "B": 2})
+
+
+def published(out):
+    return {file.name: file.read_bytes() for file in [*out.glob("tpl-*/anat/*"), *out.glob("group/atlas_*")]}
+
+
+def test_jobs_that_share_the_targets_threads_and_little_memory_change_no_byte(m2gi, small, tmp_path, monkeypatch):
+    source, local = small
+    spread, plugin = shutil.copytree(local, tmp_path / "spread"), tmp_path / "plugin.yml"
+    plugin.write_text("plugin: Linear\n")
+    options = (*OPTIONS, "--n-parcels", 3, 9, "--n-splits", 1)
+    assert m2gi(source, local, *options) == 0
+    monkeypatch.setattr("bids_m2gi.science.parcellation.sizes.Footprint.averages_within", lambda *_: 1)
+    monkeypatch.setattr(plan, "RESAMPLES_A_JOB", 1)
+    assert m2gi(source, spread, *options, "--plugin", plugin, "--nprocs", 2) == 0
+    assert len(list(spread.glob("logs/jobs/group/atlas/part-*"))) > 1 and not list(spread.glob(".work/gram-*"))
+    assert published(spread) == published(local)
+
+
+def test_a_users_masks_no_splits_and_a_rerun_that_leaves_nothing_stale(m2gi, small, tmp_path):
+    source, out = small
+    fine = np.zeros((30, 40, 30), np.uint8)
+    fine[5:25, 5:35, 5:25] = 1
+    nib.save(
+        nib.Nifti1Image(fine, nib.affines.from_matvec(np.diag([-2.0, 2, 2]), [0, -50, -20])), tmp_path / "left.nii"
+    )
+    assert m2gi(source, out, *OPTIONS, "--n-parcels", 3, "--n-splits", 1) == 0
+    assert m2gi(source, out, *OPTIONS, "--n-parcels", 2, "--n-splits", 0, "--seed-mask", tmp_path / "left.nii") == 0
+    assert table(next(out.rglob("*allWard2_*dseg.tsv")))["side"].tolist() == ["left", "left"]
+    assert not [*out.rglob("*Kmeans3*"), *out.rglob("*probseg*"), *out.rglob("*evidence*"), *out.rglob("halves*")]
+    assert recommended_atlas(out) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "words"),
+    [(("--mem-mb", 1000), 64, "voxels needs about"), (("--seed-mask", "tiny.nii"), 65, "lower --n-parcels")],
+)
+def test_a_mask_that_is_too_large_or_too_small_is_refused(
+    m2gi, small, tmp_path, monkeypatch, capfd, options, status, words
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bids_m2gi.science.parcellation.sizes.LIBRARIES_MB", 1000)
+    tiny = COHORT.seeds & (COHORT.seeds.cumsum().reshape(COHORT.grid.shape) <= 5)
+    nib.save(nib.Nifti1Image(tiny.astype(np.uint8), COHORT.grid.affine), "tiny.nii")
+    assert m2gi(*small, *OPTIONS, *options) == status
+    assert words in capfd.readouterr().err
+    assert not list(small[1].rglob("*dseg*"))
+
+
+def test_a_cut_series_is_named(m2gi, small, capfd):
+    file = next(small[1].glob("sub-0002/func/*_voxels.npy"))
+    file.write_bytes(file.read_bytes()[:999])
+    assert m2gi(*small, *OPTIONS) == 65
+    assert f"{file} is damaged" in capfd.readouterr().err
