@@ -35,8 +35,9 @@ _COLUMNS = {
 
 def read_stored_table(path: Path, text: Iterable[str] = ()) -> pd.DataFrame:
     """A table that m2gi wrote. The `text` columns are never read as numbers, and only `n/a` is missing."""
-    options: dict[str, Any] = {"na_values": ["n/a"], "keep_default_na": False, "float_precision": "round_trip"}
-    return pd.read_csv(require(path), sep="\t", dtype=dict.fromkeys(text, str), **options)
+    return pd.read_csv(
+        require(path), sep="\t", dtype=dict.fromkeys(text, str), na_values=["n/a"], keep_default_na=False
+    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,175 @@
+"""Tables as people save them give the clean file's result, or an error that names the file."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from bids_m2gi.dataset.atlases import read_label_table
+from bids_m2gi.dataset.confounds import Confounds
+from bids_m2gi.dataset.freesurfer import read_aparc
+from bids_m2gi.dataset.matrices import read_matrix, read_series, read_stored_matrix
+from bids_m2gi.dataset.participants import group_labels, read_participants, reference_group
+from bids_m2gi.dataset.qsirecon import read_connectivity
+from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.errors import DataError, M2giError, UsageError
+
+PEOPLE = [["participant_id", "group", "age"], ["sub-01", "HC", 41.5], ["sub-02", "POAG", None], ["sub-03", "HC", 50.0]]
+
+
+@st.composite
+def savers(draw):
+    """A function from rows to the bytes that some program or person would save."""
+    separator, ending = draw(st.sampled_from("\t,;")), draw(st.sampled_from(["\n", "\r\n", "\r"]))
+    decimal = draw(st.sampled_from(".," if separator != "," else "."))
+    missing, padding = draw(st.sampled_from(["n/a", "N/A", "NaN", "NA", ""])), draw(st.sampled_from(["", " "]))
+    title = draw(st.sampled_from([[], ["Study 2, final"], ["Results" + separator * 2, ""]]))
+    blank, mark = draw(st.sampled_from([[], [""], [separator * 2]])), draw(st.sampled_from(["", "\ufeff"]))
+
+    def cell(value):
+        text = missing if value is None else value if isinstance(value, str) else repr(value).replace(".", decimal)
+        return padding + text + padding
+
+    def save(rows):
+        lines = [separator.join(map(cell, row)) for row in rows]
+        return (mark + ending.join([*title, *lines[:2], *blank, *lines[2:], *blank])).encode()
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("tables") / "table.tsv"
+
+
+@given(savers(), st.sampled_from([str.lower, str.upper, lambda name: name.title().replace("_", " ")]), st.booleans())
+def test_participants(path, save, spelled, bare):
+    rows = [[row[0].removeprefix("sub-" * bare), *row[1:]] for row in PEOPLE[1:]]
+    path.write_bytes(save([list(map(spelled, PEOPLE[0])), *rows]))
+    expected = pd.DataFrame(PEOPLE[1:], columns=PEOPLE[0])
+    pd.testing.assert_frame_equal(read_participants(path)[PEOPLE[0]], expected, check_dtype=False)
+
+
+@given(savers(), st.integers(3, 7), st.sampled_from(["labelled", "header", "bare"]), st.booleans())
+def test_matrices(path, save, size, form, triangular):
+    values = np.random.default_rng(size).normal(size=(size, size)).round(4)
+    values, names = values + values.T, [f"area {index}" for index in range(size)]
+    rows = (np.triu(values) if triangular else values).tolist()
+    if form == "labelled":
+        rows = [["Node", *names], *([name, *row] for name, row in zip(names, rows, strict=True))]
+    path.write_bytes(save([names, *rows] if form == "header" else rows))
+    regions, found = read_matrix(path)
+    assert regions == (None if form == "bare" else names)
+    np.testing.assert_array_equal(found, values)
+
+
+@given(savers())
+def test_series_and_label_tables(path, save):
+    path.write_bytes(save([["a", "b", "c"], [0.5, None, -1.25], [1.5, None, 2.0], [1e-7, None, 3.0]]))
+    regions, values = read_series(path)
+    assert regions == ["a", "b", "c"]
+    np.testing.assert_array_equal(values, [[0.5, np.nan, -1.25], [1.5, np.nan, 2], [1e-7, np.nan, 3]])
+    path.write_bytes(save([["Index", "NAME"], [4, "V2 é"], [0, "nothing"], [1, "V1"]]))
+    assert read_label_table(path).to_numpy().tolist() == [[1, "V1"], [4, "V2 é"]]
+
+
+@given(
+    arrays(np.float32, (3, 3), elements=st.floats(width=32, allow_infinity=False)),
+    st.sampled_from(['a "b"', "#1", "NA", "1"]),
+)
+def test_a_stored_matrix_comes_back_exactly(path, values, name):
+    Writer(path.parent).matrix(path.name, values, [name, "b", "c"], None)
+    regions, found = read_stored_matrix(path)
+    assert regions == [name, "b", "c"]
+    np.testing.assert_array_equal(found, values)
+
+
+WORDS = [
+    "participant_id",
+    "group",
+    "index",
+    "name",
+    "1",
+    "0.5",
+    "1,5",
+    "-",
+    "n/a",
+    '"',
+    "é",
+    "# ColHeaders StructName ThickAvg",
+]
+READERS = [
+    *(read_participants, read_matrix, read_series, read_stored_matrix, read_label_table),
+    *(lambda path: read_aparc(path, "thickness"), lambda path: Confounds.read(path, 2)),
+    lambda path: list(read_connectivity(path)),
+]
+
+
+@pytest.mark.parametrize("read", READERS)
+@given(
+    st.binary(max_size=40)
+    | st.lists(st.sampled_from([*WORDS, *"\t\t\n\n,; "]), max_size=25).map(lambda words: "".join(words).encode())
+)
+def test_a_reader_succeeds_or_names_the_file(path, read, content):
+    path.write_bytes(content)
+    try:
+        read(path)
+    except M2giError as error:
+        assert str(path) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "words"),
+    [
+        (read_matrix, "1,2,3\n4,5,6\n", "not a square matrix"),
+        (read_matrix, "0,1\n2,0\n", "not symmetric"),
+        (read_matrix, "0,1,2\n1,0,3\n2,3", "cut short"),
+        (read_matrix, "0\t1,200\n1,200\t0\n", "thousands or decimals"),
+        (read_series, "0.1\t0.2\n0.3\t0.4\n", "needs a header row"),
+        (read_series, "a\ta\n1\t2\n", "repeats the column a"),
+        (read_series, "a\tb\n1\tx\n", "'x' where a number belongs"),
+        (read_series, "\t".join(f"r{i}" for i in range(2501)) + "\n" + "\t".join("1" * 2501), "2 to 2,500"),
+        (read_participants, "participant_id\tgroup\nsub-01\ta\n01\tb\n", "repeats the participant sub-01"),
+        (read_participants, "name\tgroup\nx\ta\n", "no column named participant_id"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_is_wrong_is_named(path, read, text, words):
+    path.write_text(text)
+    with pytest.raises(DataError, match=words):
+        read(path)
+
+
+def test_groups_become_labels(path):
+    names = ["Témoin sain", "témoin  SAIN", "Témoin sain", "all", "a-b", "a b", "APOE+", "APOE-", "病人", "1.0", "1"]
+    path.write_text(
+        "id\tDiagnosis\tgroup\n" + "".join(f"{row}\t{name}\tx\n" for row, name in enumerate(names)), "utf-8"
+    )
+    expected = ["Temoinsain"] * 3 + ["all2", "ab2", "ab", "APOEplus", "APOEminus", "group", "1", "1"]
+    assert read_participants(path, "diagnosis")["group"].tolist() == expected
+    with pytest.raises(UsageError, match="Did you mean 'diagnosis'"):
+        read_participants(path, "diagnosys")
+
+
+@given(st.lists(st.text(max_size=4) | st.sampled_from(["all", "ALL", "all2", "group"]), unique=True))
+def test_labels_never_collide(names):
+    labels = [label.casefold() for label in group_labels(names).values()]
+    assert len({*labels, "all"}) == len(names) + 1
+    assert all(label.isascii() and label.isalnum() for label in labels)
+
+
+@pytest.mark.parametrize(
+    ("groups", "expected"), [(["ASD", "TC"], "TC"), (["AD", "healthycontrols"], "healthycontrols"), (["1", "0"], "0")]
+)
+def test_the_reference_group(groups, expected):
+    assert reference_group(pd.DataFrame({"group": groups}), None)[0] == expected
+
+
+def test_real_participants_tables(real_data):
+    folder = real_data / "samples/participants"
+    assert reference_group(read_participants(folder / "ds000030.tsv", "Diagnosis"), None)[0] == "CONTROL"
+    assert "group" not in read_participants(folder / "ds000245.tsv")
+    assert read_participants(folder / "ds001226.tsv")["age"].dtype == float
+    assert read_participants(folder / "ds002748.tsv")["group"].value_counts().to_dict() == {"depr": 51, "control": 21}
