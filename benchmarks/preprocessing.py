@@ -182,7 +182,7 @@ def faults(raw, out, options):
 
     small = {"half the volume": (head.data, np.diag([0.8, 0.8, 0.8, 1]))}
     trials(lambda image: affine_to_template(image, template()), head, small | cases(head), "AffineCorrelation")
-    slab = {"12 slices": (bold.data[..., 8:20], about(np.zeros(3), np.eye(3), 8 * bold.affine[:3, 2]))}
+    slab = {"the lowest 14 slices": (bold.data[..., :14], np.eye(4))}
     mirror = {"left and right swapped": (bold.data, np.diag([-1.0, 1, 1, 1]))}
     trials(lambda image: bold_to_t1w(image.evened(), brain), bold, slab | cases(bold) | mirror, "TissueCorrelation")
 

@@ -23,7 +23,8 @@ def bold_to_t1w(reference: Volume, brain: Brain) -> tuple[np.ndarray, dict[str, 
     The mirror image is fitted too. If it fits clearly better, one of the two headers has left and right swapped.
     """
     matrix = _by_tissues(reference, brain, _by_outline(reference, brain, sizes=(1.0,), stretch=False))
-    measures = _measures(reference, brain, matrix)
+    measures = _overlap(reference, brain, matrix)
+    measures |= checked(TissueCorrelation=_tissue_correlation(reference, brain, matrix))
     mirror = Volume(reference.data, np.diag([-1.0, 1, 1, 1]) @ reference.affine)
     to_mirror = _by_tissues(mirror, brain, _by_outline(mirror, brain, sizes=(1.0,), stretch=False))
     advantage = _tissue_correlation(mirror, brain, to_mirror) - measures["TissueCorrelation"]
@@ -36,7 +37,10 @@ def bold_to_template(reference: Volume, template: Brain) -> tuple[Normalisation,
     matrix = _by_outline(reference, template, BRAIN_SIZES, stretch=True)
     pattern, region = _as_bold(template, _contrast(reference, template, matrix)), template.mask.dilated(RIM).data
     matrix = Comparison(pattern, region, reference, AFFINE_SCALE).refine(matrix, stretch=True)
-    measures = _measures(reference, template, matrix) | checked(BrainSize=np.linalg.det(matrix))
+    measures = _overlap(reference, template, matrix)
+    measures |= checked(
+        TemplateCorrelation=_tissue_correlation(reference, template, matrix), BrainSize=np.linalg.det(matrix)
+    )
     return syn(pattern, region, reference, matrix, fine_steps=10, stiffness=0.5), measures
 
 
@@ -80,13 +84,10 @@ def _contrast(reference: Volume, brain: Brain, matrix: np.ndarray) -> np.ndarray
     return np.r_[1, 1 + np.linalg.lstsq(design, detail)[0]]
 
 
-def _measures(reference: Volume, brain: Brain, matrix: np.ndarray) -> dict[str, float]:
+def _overlap(reference: Volume, brain: Brain, matrix: np.ndarray) -> dict[str, float]:
     seen = reference.inset(moved(matrix, brain.mask.points(brain.mask.data))) >= 0
     measures = checked(BoldCoverage=seen.mean())
     points = moved(np.linalg.inv(matrix), reference.points())
     inside, near = (mask.at(points) > 0.5 for mask in (brain.mask, brain.mask.dilated(2 * RIM)))
     bright = near & (reference.data > 0.5 * np.median(reference.data[inside]))  # face and neck can be bright too
-    return measures | checked(
-        BoldDice=dice(bright, inside),
-        TissueCorrelation=_tissue_correlation(reference, brain, matrix),
-    )
+    return measures | checked(BoldDice=dice(bright, inside))

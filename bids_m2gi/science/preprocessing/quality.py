@@ -20,12 +20,13 @@ class Limit:
 
 LIMITS = {
     "T1wCoverage": Limit("share of the brain inside the T1w's field of view", 0.8),
-    "AffineCorrelation": Limit("local correlation with the template inside the brain, before any warp", 0.35),
+    "AffineCorrelation": Limit("local correlation with the template inside the unwarped brain", 0.35),
     "BrainSize": Limit("brain's volume over the template's", 0.35, 1.4),
     "TemplateDice": Limit("Dice overlap of the warped brain mask with the template's", 0.9),
     "BoldCoverage": Limit("share of the brain inside the BOLD's field of view", 0.2),
     "BoldDice": Limit("Dice overlap of the bright BOLD voxels in and around the brain with its mask", 0.7),
-    "TissueCorrelation": Limit("local correlation of the mean BOLD with the tissue maps inside the brain", 0.12),
+    "TissueCorrelation": Limit("local correlation of the mean BOLD with the tissue maps inside the brain", 0.2),
+    "TemplateCorrelation": Limit("local correlation of the mean BOLD with the template's unwarped tissues", 0.15),
     "MirrorAdvantage": Limit("gain in fit to the tissue maps from swapping the BOLD's left and right", -np.inf, 0.1),
 }
 
