@@ -18,7 +18,6 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
 Arguments = ParamSpec("Arguments")
 
@@ -145,10 +144,6 @@ def colour_bar(axes: Axes, name: str, limits: tuple[float, float], label: str, b
         text = f"{limit:.3g}".replace("-", "−") if abs(limit) < 1000 else f"{limit:,.0f}"
         figure.text(middle + side * (half + 0.04 / across), top - 0.07 / down, text, ha=alignment, size=7)
     figure.text(middle, top - 0.2 / down, label, ha="center", size=7)
-
-
-def whole_ticks(axes: Axes) -> None:
-    axes.xaxis.set_major_locator(MaxNLocator(9, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
 def nothing(axes: Axes, text: str = "n/a") -> None:

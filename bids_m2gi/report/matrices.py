@@ -33,6 +33,7 @@ class Order:
     rows: np.ndarray
     names: Sequence[str]
     blocks: Sequence[tuple[str, int]] = ()
+    noun: str = "Region"
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class Matrix:
     """Whether the diagonal means something. If not, it is drawn as 0."""
 
 
-def order_of(names: Sequence[str], regions: pd.DataFrame | None = None) -> Order:
+def order_of(names: Sequence[str], regions: pd.DataFrame | None = None, noun: str = "Region") -> Order:
     """By the `network` column of `regions` (indexed by name) where there is one, and otherwise as they come."""
     if regions is None or "network" not in regions or regions["network"].isna().all():
-        return Order(np.arange(len(names)), names)
+        return Order(np.arange(len(names)), names, noun=noun)
     networks = regions["network"].reindex(names).fillna("other").to_numpy(str)
     rows = np.argsort(networks, kind="stable")
     return Order(rows, [names[row] for row in rows], [(name, len(list(run))) for name, run in groupby(networks[rows])])
@@ -91,7 +92,7 @@ def _coarsened(values: np.ndarray) -> np.ndarray:
 def _label(axes: Axes, order: Order) -> None:
     size = len(order.rows)
     ticks = [1, (size + 1) // 2, size] if size > 10 else range(1, size + 1)
-    axes.set(xticks=ticks, yticks=ticks, xlabel="Region, by network" if order.blocks else "Region")
+    axes.set(xticks=ticks, yticks=ticks, xlabel="Region, by network" if order.blocks else order.noun)
     if 1 < len(order.blocks) <= 20:
         ends = np.cumsum([count for _, count in order.blocks])
         for draw in (axes.hlines, axes.vlines):
@@ -103,7 +104,7 @@ def _label(axes: Axes, order: Order) -> None:
     elif size <= 16:
         axes.set_yticks(range(1, size + 1), [short(name, 13) for name in order.names], size=5.5)
     else:
-        axes.set_ylabel("Region")
+        axes.set_ylabel(order.noun)
 
 
 @drawn

@@ -10,6 +10,6 @@ def subject(run: Run, subject: str) -> None:
 
 
 def group(run: Run) -> None:
-    from bids_m2gi.errors import Skipped
+    from bids_m2gi.steps.reports.group_page import write
 
-    raise Skipped("The report is not written yet.")
+    write(run)

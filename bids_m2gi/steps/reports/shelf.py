@@ -17,6 +17,7 @@ from bids_m2gi.dataset.subjects import StoredRun
 from bids_m2gi.job import Run
 from bids_m2gi.report.blocks import Figure, Notice, Table
 
+ALPHA = 0.05
 MAX_WARNINGS = 12
 _STATS = {
     "pearsoncorrelation": "Pearson",
@@ -67,7 +68,7 @@ def table(
 def view_name(view: str) -> str:
     """`Power264_pearsoncorrelation` as `Power264, Pearson`."""
     atlas, stat = view_entities(view).values()
-    return f"{atlas}, {_STATS.get(stat, stat.removesuffix('difference'))}" if atlas else view
+    return f"{atlas}, {_STATS.get(stat, stat.removesuffix('difference'))}" if atlas else view.replace("cbt", "CBT")
 
 
 def run_name(stored: StoredRun) -> str:
@@ -86,6 +87,12 @@ def subject_records(records: Records, subject: str) -> list[Record]:
 def words(name: str) -> str:
     """`small_world` as `Small world`."""
     return name.replace("_", " ").capitalize()
+
+
+def sentence(text: str, capital: bool = False) -> str:
+    """With one full stop at its end."""
+    text = text[:1].upper() + text[1:] if capital else text
+    return text and text.rstrip(".") + "."
 
 
 def input_description(run: Run) -> dict[str, Any]:

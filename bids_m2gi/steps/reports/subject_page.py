@@ -18,6 +18,7 @@ from bids_m2gi.report.carpet import carpet
 from bids_m2gi.report.matrices import Matrix, matrices, order_of, scale_of
 from bids_m2gi.report.page import counted, number, render
 from bids_m2gi.steps.networks import series_file
+from bids_m2gi.steps.reports.methods import methods, participant_paragraphs
 from bids_m2gi.steps.reports.shelf import Shelf, provenance, run_name, subject_records, table, view_name, warnings
 
 _RUN_COLUMNS = {
@@ -59,7 +60,7 @@ def write(run: Run, subject: str) -> None:
         Section("signal", "Motion and signal", _signal(shelf, index)),
         Section("coverage", "Coverage", list(_coverage(shelf, index))),
         Section("networks", "Networks", list(_networks(shelf, index))),
-        Section("methods", "Methods", [Text(" ".join(dict.fromkeys(t for r in records for t in r.methods)))]),
+        Section("methods", "Methods", methods(participant_paragraphs(records, index.settings))),
     ]
     notices = [*provenance(run, index.synthetic), *warnings(records)]
     page = Page(subject, "Data quality and networks of one subject", notices, [s for s in sections if s.blocks])

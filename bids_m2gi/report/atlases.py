@@ -1,0 +1,101 @@
+"""Pictures of atlases: on the cortex and on slices, painted by look-up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.colors import to_rgba_array
+from matplotlib.figure import Figure
+from scipy.spatial import KDTree
+
+from bids_m2gi.report.drawing import GREY, WIDTH, colour_bar, colours, drawn, place, short
+from bids_m2gi.report.slices import Mosaic, grey, picture, sample
+from bids_m2gi.report.surface import Hemisphere, cortex
+
+PIXELS = 660
+STABILITY = "viridis"
+_REACH = 1.5
+"""How far beyond a voxel, in mm, the cortex takes its colour: fsaverage and the template differ by about that."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A picture that any atlas of one seed mask can be painted on. Its arrays are (rows, columns)."""
+
+    voxel: np.ndarray
+    """The seed voxel that a pixel shows, counted from 1; 0 for none."""
+    grey: np.ndarray
+    """The pixel's byte where there is no parcel."""
+    light: np.ndarray
+    """What a parcel's colour is multiplied by there, out of 255."""
+    labels: Sequence[tuple[float, float, str]]
+
+    def painted(self, values: np.ndarray, palette: np.ndarray) -> np.ndarray:
+        """RGB bytes, with each seed voxel in the row `value − 1` of the palette. A value of 0 is not painted."""
+        shown = np.concatenate([[0], values])[self.voxel].astype(int)
+        pixels = self.grey[..., None].repeat(3, axis=2)
+        inside = shown > 0
+        pixels[inside] = palette[shown[inside] - 1].astype(np.uint16) * self.light[inside][:, None] // 255
+        return pixels
+
+
+def _bytes(shares: np.ndarray) -> np.ndarray:
+    """In 64 steps, which the eye does not see and PNG packs well."""
+    return (np.round(shares * 63) * 255 / 63).astype(np.uint8)
+
+
+def palette(names: Sequence[str]) -> np.ndarray:
+    return np.round(255 * to_rgba_array(list(names))[:, :3]).astype(np.uint8)
+
+
+def stability_palette() -> np.ndarray:
+    """For the values 1 to 101 of `stability_values`."""
+    return colours(STABILITY)(np.linspace(0, 1, 101), bytes=True)[:, :3]
+
+
+def stability_values(shares: np.ndarray) -> np.ndarray:
+    return (1 + np.round(100 * np.nan_to_num(shares))).astype(np.uint8)
+
+
+def on_cortex(left: Hemisphere, right: Hemisphere, seeds: np.ndarray, voxel_size: float) -> Sheet:
+    """`seeds` are the voxels' centres in mm."""
+    layout, base, light = cortex(left, right, PIXELS)
+    _, nearest = KDTree(seeds).query(layout.points, distance_upper_bound=0.87 * voxel_size + _REACH)
+    return Sheet((nearest + 1) % (len(seeds) + 1), _bytes(base), _bytes(light), layout.labels)
+
+
+def on_slices(layout: Mosaic, background: np.ndarray, mask: np.ndarray, affine: np.ndarray) -> Sheet:
+    """`background` is sampled at the mosaic's points. Outside the brain it is made white."""
+    numbers = np.cumsum(mask, dtype=np.int32).reshape(mask.shape) * mask
+    base = grey(background)
+    shade = np.where(base > 0.12, 0.12 + 0.8 * base, 1)
+    return Sheet(sample(numbers, affine, layout.points), _bytes(shade), _bytes(0.72 + 0.28 * base), layout.labels)
+
+
+@drawn
+def gallery(
+    rows: Mapping[str, Sequence[np.ndarray]], columns: Sequence[str], labels: Sequence[tuple], scale: str | None = None
+) -> Figure:
+    """Pictures of one size under the `columns`' titles, beside their rows' names. `labels` go on each.
+
+    `scale` names the stability's colours, under the last picture.
+    """
+    first = next(iter(rows.values()))[0]
+    left = 0.25 * any(rows)
+    width = min((WIDTH - left) / len(columns), 3.4) - 0.1
+    height, start = width * first.shape[0] / first.shape[1], (WIDTH + left - len(columns) * (width + 0.1)) / 2
+    figure = Figure((WIDTH, 0.22 + len(rows) * (height + 0.1) + 0.3 * bool(scale)))
+    for row, (name, pictures) in enumerate(rows.items()):
+        for column, pixels in enumerate(pictures):
+            axes = place(figure, start + column * (width + 0.1), 0.22 + row * (height + 0.1), width, height)
+            picture(axes, pixels, labels, GREY)
+            if row == 0:
+                axes.set_title(short(columns[column]), loc="center", pad=3)
+            if column == 0:
+                upright = {"rotation": 90, "rotation_mode": "anchor", "ha": "center", "weight": "bold"}
+                axes.text(-0.04, 0.5, short(name), transform=axes.transAxes, **upright)
+    if scale:
+        colour_bar(axes, STABILITY, (0, 1), scale, below=0.1)
+    return figure

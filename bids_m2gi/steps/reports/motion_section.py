@@ -1,0 +1,102 @@
+"""The section on head motion, and its trace in the networks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from bids_m2gi.cohort import EVERYONE
+from bids_m2gi.dataset.naming import group_file, view_entities
+from bids_m2gi.report.blocks import Block, Fact, Notice
+from bids_m2gi.report.charts import Panel, curves, spread, strips
+from bids_m2gi.report.drawing import styles
+from bids_m2gi.report.page import number
+from bids_m2gi.steps.reports.findings import Findings, first_views
+from bids_m2gi.steps.reports.shelf import ALPHA, table, view_name
+
+_GROUPS = {
+    "contrast": "Contrast",
+    "mean_group": "Group's mean (mm)",
+    "sd_group": "Its SD",
+    "mean_reference": "Reference's mean (mm)",
+    "sd_reference": "Reference's SD",
+    "p": "p",
+}
+_QCFC = {
+    "view": "View",
+    "n": "Subjects",
+    "median_abs_r": "Median |r|",
+    "median_abs_r_by_chance": "By chance",
+    "share_significant": "Share with p < 0.05",
+    "share_significant_fdr": "Share passing FDR",
+    "distance_dependence": "Distance dependence",
+    "note": "Note",
+}
+_UNKNOWN = "The input has no framewise displacement."
+
+
+def _motion(found: Findings) -> pd.DataFrame:
+    people = found.study.participants.reindex(columns=["group", "mean_fd"])
+    groups = people["group"].astype(object)
+    series = groups.fillna("no group" if groups.notna().any() else EVERYONE)
+    return pd.DataFrame({"series": series, "value": pd.to_numeric(people["mean_fd"], errors="coerce")}).dropna()
+
+
+def fact(found: Findings) -> Fact:
+    motion, groups = _motion(found)["value"], found.table("motion")
+    if motion.empty:
+        return Fact("Head motion", "Not known", _UNKNOWN, section="motion")
+    differs = groups is not None and (groups["p"] < ALPHA).any()
+    detail = f"The median of the subjects' mean FD; the highest is {number(motion.max())} mm."
+    if groups is not None:
+        detail += " The groups differ in it." if differs else " No difference between the groups was found."
+    return Fact("Head motion", f"{number(motion.median())} mm", detail, "warning" if differs else "plain", "motion")
+
+
+def blocks(found: Findings) -> Iterator[Block]:
+    motion = _motion(found)
+    if motion.empty:
+        yield Notice(f"{_UNKNOWN} Add a column mean_fd to the participants' table to have it checked.")
+        return
+    reading = "Each dot is a subject, and the lines are quartiles. A group that moves more can seem to differ in its networks."
+    svg = strips([Panel("", motion, "Mean FD (mm)")], 2 if motion["series"].nunique() < 6 else 1)
+    yield found.figure("desc-motion", svg, "Head motion", reading)
+    if (groups := found.table("motion")) is not None:
+        yield table("Motion by group", "Mean FD, with a Mann-Whitney test.", groups, _GROUPS, group_file("motion.tsv"))
+    if (summary := found.table("qcfc")) is not None:
+        yield from _qcfc(found, summary)
+    elif found.current["compare"]:
+        yield Notice("There is no QC-FC: too few subjects have both a functional network and a known motion.")
+    else:
+        yield Notice("QC-FC comes from the step compare, which has no results.")
+
+
+def _qcfc(found: Findings, summary: pd.DataFrame) -> Iterator[Block]:
+    views = first_views(summary["view"].tolist())[0]
+    files = {view: group_file("qcfc.tsv", **view_entities(view)) for view in views}
+    densities, trends = [], []
+    for view, file in files.items():
+        edges = found.read(file).dropna(subset="r")
+        counts, bounds = np.histogram(edges["r"], 50, (-1, 1))
+        middles, share = (bounds[1:] + bounds[:-1]) / 2, counts / max(len(edges), 1)
+        densities.append(pd.DataFrame({"series": view_name(view), "at": middles, "value": share}))
+        by_distance = edges.groupby(edges["distance"] // 15 * 15 + 7.5)["r"].agg(["mean", "std", "size"])
+        trend = spread(by_distance[by_distance["size"] >= 10], "mean", "std")
+        trends.append(trend.assign(series=view_name(view), at=trend.index))
+    r = "r of an edge with mean FD"
+    shown = [
+        Panel("QC-FC", pd.concat(densities), "Share of edges", r, chosen=0),
+        Panel(
+            "Distance dependence", pd.concat(trends), r, "Distance (mm)", 0, empty="The regions' centres are not known"
+        ),
+    ]
+    reading = (
+        "Each edge's correlation with head motion across the subjects. Clean data centre on 0, and do not fall with "
+        "distance (mean and SD of the edges). Few subjects widen the curve by chance."
+    )
+    svg = curves(shown, styles([view_name(view) for view in views]))
+    yield found.figure("desc-qcfc", svg, "Motion left in the networks", reading)
+    reading = "Compare the median with what chance gives for this many subjects, and the share with 0.05."
+    yield table("QC-FC", reading, summary, _QCFC, group_file("qcfc.tsv"), *files.values())
