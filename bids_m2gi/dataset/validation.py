@@ -38,12 +38,19 @@ def validate(dataset: Path, subjects: Collection[str]) -> None:
 
 
 def _link(dataset: Path, subjects: Collection[str], view: Path) -> None:
-    """Make `view` a dataset of links to the top-level files and to these subjects, so that no other is walked."""
-    view.mkdir()
-    for entry in os.scandir(dataset):
-        wanted = entry.name in subjects if entry.name.startswith("sub-") else entry.is_file()
-        if wanted:
-            (view / entry.name).symlink_to(Path(entry.path).absolute())
+    """Make `view` a dataset of links to the top-level files and to these subjects' files, so that no other is walked.
+
+    Each file gets a link of its own: through a linked folder, the validator would look for DataLad's store in `view`.
+    """
+    for folder, subfolders, names in os.walk(dataset.absolute(), followlinks=True):
+        inside = Path(folder).relative_to(dataset.absolute())
+        subfolders[:] = [name for name in subfolders if (name[0] != "." if inside.parts else name in subjects)]
+        (view / inside).mkdir()
+        for path in (Path(folder, name) for name in names):
+            if path.exists():
+                (view / inside / path.name).symlink_to(path)
+            elif inside.parts:  # not fetched: DataLad's own link tells the validator that the file exists
+                (view / inside / path.name).symlink_to(path.readlink())
 
 
 def _run_validator(dataset: Path, scratch: Path) -> dict[str, Any]:

@@ -90,13 +90,17 @@ def test_blank_and_unoriented_images_are_refused(tmp_path):
         read_head(tmp_path / "analyze.nii")
 
 
-def test_only_the_chosen_subjects_are_validated_with_no_home(tmp_path, monkeypatch):
+def test_only_the_chosen_subjects_of_a_datalad_dataset_are_validated_with_no_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "absent"))
     (tmp_path / "dataset_description.json").write_text(json.dumps({"Name": "x", "BIDSVersion": "1.9.0"}))
     (tmp_path / "task-rest_bold.json").write_text(json.dumps({"TaskName": "rest", "RepetitionTime": 2}))
     (tmp_path / "participants.tsv").write_text("participant_id\nsub-1\nsub-10\n")
     folder = scan(tmp_path, "sub-1_task-rest_bold").path.parent
-    (folder / "sub-1_task-rest_run-2_bold.nii.gz").symlink_to("not-fetched")
+    fetched, absent = (f"../../.git/annex/objects/Ab/Cd/MD5E-s9--{n}.nii.gz/MD5E-s9--{n}.nii.gz" for n in (1, 2))
+    (folder / fetched).parent.mkdir(parents=True)
+    (folder / "sub-1_task-rest_bold.nii.gz").rename(folder / fetched)
+    (folder / "sub-1_task-rest_run-1_bold.nii.gz").symlink_to(fetched)
+    (folder / "sub-1_task-rest_run-2_bold.nii.gz").symlink_to(absent)
     scan(tmp_path, "sub-10_rest")
     before = set(tmp_path.rglob("*"))
     validate(tmp_path, ["sub-1"])
