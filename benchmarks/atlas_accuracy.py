@@ -92,7 +92,7 @@ def _agreements(cohort, given, n_subjects=36):
 
 def halves(given):
     """The curves' differences over k, beside the standard error that the exact curve has from its own splits."""
-    for structure in ("shells", "gradients"):
+    for structure in given.structures:
         sampled, whole = _agreements(VoxelCohort(structure, 6, 8 if given.quick else 3), given)
         for n in sorted({min(10, given.n_splits), given.n_splits}):
             gap, error = (sampled - whole)[:n].mean(axis=0), whole[:n].std(axis=0, ddof=1) / np.sqrt(n)
@@ -140,6 +140,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="coarser voxels and fewer cohorts")
     parser.add_argument("--every", type=int, default=32, help="exact: use every n-th target")
     parser.add_argument("--n-splits", type=int, default=10, help="halves")
+    parser.add_argument("--structures", nargs="+", default=("shells", "gradients"), help="halves")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--nprocs", type=int, default=available_cpus())
     given = parser.parse_args()

@@ -19,7 +19,7 @@ from bids_m2gi.science.parcellation.sizes import LIBRARIES_MB, TILE, spans
 from bids_m2gi.steps.atlas.stored import COHORTS_JOB, SETUP_JOB, Setup, read_setup
 
 REFERENCES = (*DEFAULT_ATLASES, "Craddock200")
-RESAMPLES_A_JOB = 7  # their Gram matrices take 1.2 GB for the visual cortex at 3 mm
+RESAMPLES_A_JOB = 5  # two such jobs stay under 4 GB for the visual cortex at 3 mm
 SUBJECTS_A_JOB = 14
 PARTS = 8
 

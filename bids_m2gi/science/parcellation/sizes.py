@@ -6,7 +6,7 @@ from dataclasses import dataclass
 TILE = 2048  # targets whose Fisher averages are held at once
 PANEL = 512  # rows of a Gram matrix that are updated at once
 PEOPLE_AT_ONCE = 8
-LIBRARIES_MB = 450
+LIBRARIES_MB = 550
 
 
 def spans(length: int, step: int) -> list[slice]:
