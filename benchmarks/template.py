@@ -18,10 +18,12 @@ import torch
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.science.cbt import paper
 from bids_m2gi.science.cbt.ablations import ablate
+from bids_m2gi.science.cbt.differences import Compared, separating
 from bids_m2gi.science.cbt.evaluation import evaluate, summarise
 from bids_m2gi.science.cbt.fit import Recipe, fit_model
 from bids_m2gi.science.cbt.template import train_template
 from bids_m2gi.science.cbt.validation import cross_validate, make_folds
+from bids_m2gi.science.inference.design import comparison_of
 
 DATA = Path(os.environ.get("M2GI_TEST_DATA", "."))
 SCHEDULE = paper.PaperModel.schedule
@@ -68,6 +70,25 @@ def accuracy(args):
         show(title, by_view(cross_validate(template, cohort, make_folds(cohort, 5, 0))[0]))
 
 
+def planted(args):
+    """On ABIDE with shuffled groups: a difference of 0.1 in five regions' edges; and each view's effect on a CBT."""
+    cohort, view, rng = real_cohort("abide"), "HarvardOxford_pearsoncorrelation", np.random.default_rng(0)
+    cohort.participants["group"] = rng.permutation(cohort.participants["group"])
+    chosen = np.isin(np.arange(110), rng.choice(110, 5, replace=False))
+    cohort.views[view][cohort.groups["ASD"]] -= 0.1 * ((chosen[:, None] | chosen) & ~np.eye(110, dtype=bool))
+    template = train_template(cohort, Recipe(device=args.device))
+    compared = Compared(cohort.views[view], chosen, {group: own[view] for group, own in template.decoded.items()})
+    comparison, training = comparison_of(cohort.participants, "control"), [f.training for f in make_folds(cohort, 5, 0)]
+    regions = separating({view: compared}, comparison.rows, comparison, training, 1000, 0)[0]
+    table = regions.rename(columns={"region": "planted"})[["rank", "planted", "score", "p_corrected", "stability"]]
+    show("The leading regions", table.head(8))
+    cbts, rows = template.encode(cohort).mean(axis=1), []
+    for name, matrices in cohort.views.items():
+        swapped = template.encode(replace(cohort, views=cohort.views | {name: np.roll(matrices, 1, 0)})).mean(axis=1)
+        rows.append((name, float(np.linalg.norm(swapped - cbts) / np.linalg.norm(cbts))))
+    show("A CBT's relative change when one view is another subject's", pd.DataFrame(rows, columns=["view", "change"]))
+
+
 class Plain(paper.PaperModel):
     """The paper's model with the libraries' random weights, and with inputs in (0, 1) that are not centred."""
 
@@ -83,7 +104,7 @@ class Plain(paper.PaperModel):
 
 def paper_recipe(args):
     schedule = replace(SCHEDULE, epochs=1, autoencoder_epochs=1) if args.quick else SCHEDULE
-    return Recipe("paper", device=args.device, schedule=replace(schedule, batch_size=args.batch_size))
+    return Recipe("paper", device=args.device, schedule=schedule)
 
 
 def published(args):
@@ -96,13 +117,15 @@ def published(args):
             template = train_template(cohort, paper_recipe(args), rows=fold.training)
             scores.append(evaluate(template, cohort, fold.held, fold.training))
             epochs.append(template.history[-1]["epoch"])
-    title = f"The paper's model{' (plain)' * args.plain}, batches of {args.batch_size}, joint epochs {epochs}"
+    title = f"The paper's model{' (plain)' * args.plain}, joint epochs {epochs}"
     show(title, by_view(summarise(scores, template, len(fold.training))))
 
 
 def _in_worker(function, item):
     torch.set_num_threads(1)
-    return function(item)
+    result = function(item)
+    print(item[1], item[0].held[0], {name: float(x) for name, x in result.items()}, file=sys.stderr, flush=True)
+    return result
 
 
 def ablations(args):
@@ -192,7 +215,7 @@ def large(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (accuracy, command, ratio, large, published, ablations)}
+    parts = {part.__name__: part for part in (accuracy, planted, command, ratio, large, published, ablations)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["command", "ratio"], help=f"Any of: {', '.join(parts)}.")
     parser.add_argument("--quick", action="store_true", help="Small sizes, to see that it runs.")
@@ -200,7 +223,6 @@ def main():
     parser.add_argument("--model", default="pooling")
     parser.add_argument("--atlases", nargs="+", default=["CC200", "HarvardOxford"])
     parser.add_argument("--folds", type=int, default=5, help="How many of the five folds to run.")
-    parser.add_argument("--batch-size", type=int, default=SCHEDULE.batch_size)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--plain", action="store_true")
     parser.add_argument("--alone", action="store_true")

@@ -55,16 +55,16 @@ def ablate(cohort: Cohort, recipe: Recipe, folds: Sequence[Fold], mapper: Mapper
     The variants share their folds, their start and their subjects set aside.
     """
 
-    def run(task: tuple[str, Fold]) -> dict[str, float]:
-        sampling, topology = VARIANTS[task[0]]
-        return measures(cohort, replace(recipe, sampling=sampling, topology=topology), task[1])
+    def run(task: tuple[Fold, str]) -> dict[str, float]:
+        sampling, topology = VARIANTS[task[1]]
+        return measures(cohort, replace(recipe, sampling=sampling, topology=topology), task[0])
 
-    index = pd.MultiIndex.from_product([VARIANTS, range(len(folds))])
-    found = pd.DataFrame(list(mapper(run, list(product(VARIANTS, folds)))), index)
+    index = pd.MultiIndex.from_product([range(len(folds)), VARIANTS])
+    found = pd.DataFrame(list(mapper(run, list(product(folds, VARIANTS)))), index)
     rows = []
     for (variant, (sampling, topology)), metric in product(VARIANTS.items(), found.columns):
-        values = found.loc[variant][metric]
-        differences = values - found.loc[PUBLISHED][metric]
+        values = found[metric].xs(variant, level=1)
+        differences = values - found[metric].xs(PUBLISHED, level=1)
         summary = (values.mean(), values.std(), values.count(), differences.mean(), paired_p(differences))
         rows.append((variant, sampling, int(topology), metric, *summary))
     columns = ["variant", "sampling", "topology_loss", "metric", "value", "sd", "n_folds", "difference", "p"]

@@ -10,11 +10,14 @@ from torch import Tensor
 
 from bids_m2gi.cohort import kind_of
 from bids_m2gi.science.cbt.cores import conjugate_gradients, importance, normal_operator, orthonormal, pool
+from bids_m2gi.science.cbt.sizes import CACHE_VALUES
 from bids_m2gi.science.cbt.views import Batch, Networks, View
 
 START_BATCHES = 4
 ALIGNMENT_STEPS = 30
 ALTERNATIONS = 10
+FEWEST_SEARCHED = 32
+LAST_ROUNDS = 4
 STEP = 0.8
 """U stands on both sides of K, so the whole of a one-sided update would overshoot its scale."""
 SHRINKAGES = (0.5, 2.0, 8.0)
@@ -99,19 +102,26 @@ def alternate(
 
 
 def fit_poolings(subjects: Networks, size: int, error: Callable[[list[Tensor]], float]) -> list[Tensor]:
-    """Each view's (r, size) pooling. Shrinkage grows for as long as it lowers the `error` of other subjects."""
+    """Each view's (r, size) pooling. Shrinkage grows for as long as it lowers the `error` of other subjects.
 
-    def settle(poolings: list[Tensor], shrinkage: float) -> list[Tensor]:
-        for _ in range(ALTERNATIONS):
-            poolings = alternate(subjects.views, poolings, subjects, shrinkage)
+    Of a cohort too large to keep centred, a part does that search, and everyone enters only the last rounds.
+    """
+    count = max(FEWEST_SEARCHED, CACHE_VALUES // subjects.values_each)
+    searched = subjects
+    if count < len(subjects):
+        searched = Networks(subjects.views, subjects.cohort, subjects.rows[:count], keep=True)
+
+    def settle(poolings: list[Tensor], shrinkage: float, who: Networks, rounds: int) -> list[Tensor]:
+        for _ in range(rounds):
+            poolings = alternate(who.views, poolings, who, shrinkage)
         return poolings
 
-    best = settle(eigen_start(subjects, size), 0.0)
+    best, chosen = settle(eigen_start(searched, size), 0.0, searched, ALTERNATIONS), 0.0
     lowest = error(best)
     for shrinkage in SHRINKAGES:
-        candidate = settle(best, shrinkage)
+        candidate = settle(best, shrinkage, searched, ALTERNATIONS)
         found = error(candidate)
         if found >= lowest:
             break
-        best, lowest = candidate, found
-    return best
+        best, chosen, lowest = candidate, shrinkage, found
+    return settle(best, chosen * len(searched) / len(subjects), subjects, 0 if searched is subjects else LAST_ROUNDS)

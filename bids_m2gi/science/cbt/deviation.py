@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from scipy.special import ndtri, stdtr
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.science.cbt.model import CbtModel
+from bids_m2gi.science.cbt.sizes import is_whole_brain
 from bids_m2gi.science.cbt.views import regions_seen
 
 FEWEST_REFERENCES = 3
@@ -43,41 +45,72 @@ class Norms:
         return -np.sign(t) * ndtri(np.maximum(stdtr(count - 1, -np.abs(t)), 1e-300))
 
 
+def _digests(model: CbtModel, cohort: Cohort, rows: np.ndarray) -> np.ndarray:
+    """A number that tells each subject's whole-brain networks from any others. Labels would not: studies share them."""
+    names = [view.name for view in model.views if is_whole_brain(view.name) and view.name in cohort.views]
+    digests = []
+    for row in rows:
+        digest = hashlib.sha256()
+        for matrix in (cohort.views[name][row] for name in names or [model.anchor_name] if name in cohort.views):
+            digest.update(np.nan_to_num(matrix[:: -(-len(matrix) // 32)]).astype("<f4").tobytes())
+        digests.append(int.from_bytes(digest.digest()[:7]))
+    return np.array(digests, np.int64)
+
+
+@dataclass(frozen=True)
+class Optimism:
+    """How much nearer to the reference template T a training subject lies than a new one would.
+
+    A subject X, reconstructed as X̂, draws T towards itself: through the median of the n reference subjects' CBTs,
+    and through the mean of all N subjects for what a CBT does not hold. With v ≈ π / (2n + 1) the variance of a
+    median of standard normal values, its squared distance is expected to fall short by
+
+        2 ‖X̂ − T‖² / (n (1 + v) − 2)  +  2 ‖X − X̂‖² / (N − 1).
+    """
+
+    members: np.ndarray
+    """The digests of the reference subjects."""
+    trained: np.ndarray
+    """The digests of all training subjects."""
+    factors: np.ndarray
+    """(2, views): what the two squared norms are multiplied by."""
+
+    @classmethod
+    def of(cls, model: CbtModel, cohort: Cohort, members: np.ndarray, trained: np.ndarray) -> Optimism:
+        has = np.array([regions_seen(cohort.views[view.name], trained).any(axis=1) for view in model.views])
+        few, many = np.maximum([has[:, np.isin(trained, members)].sum(axis=1), has.sum(axis=1)], 2)
+        factors = np.array([2 / (few * (1 + np.pi / (2 * few + 1)) - 2), 2 / (many - 1)])
+        return cls(np.sort(_digests(model, cohort, members)), np.sort(_digests(model, cohort, trained)), factors)
+
+    def weights(self, model: CbtModel, cohort: Cohort, rows: np.ndarray) -> np.ndarray:
+        """Each subject's factors, (rows, 2, views): 0 for a new subject."""
+        digests = _digests(model, cohort, rows)
+        return np.stack([np.isin(digests, self.members), np.isin(digests, self.trained)], 1)[..., None] * self.factors
+
+
 @torch.no_grad()
 def log_distances(
-    model: CbtModel,
-    template: Mapping[str, np.ndarray],
-    cohort: Cohort,
-    rows: np.ndarray,
-    trained: np.ndarray | None = None,
+    model: CbtModel, template: Mapping[str, np.ndarray], optimism: Optimism, cohort: Cohort, rows: np.ndarray
 ) -> np.ndarray:
-    """The log RMS of `network − template`: in each view, then along each view's regions. (rows, columns).
-
-    Where `rows` are the n subjects that the template T is the median of, among N `trained` on, each has drawn T
-    towards itself. To first order, T without the subject X (reconstructed as X̂) is further by
-    (X̂ − T) / (n − 1) + (X − X̂) / (N − 1), which is added.
-    """
+    """The log RMS of `network − template`, less any optimism: in each view, then by region. (rows, columns)."""
+    subjects = model.read(cohort, rows)
     targets = [view.centre(template[view.name][None], np.arange(1)) for view in model.views]
-    if trained is not None:
-        counts = [
-            [max(2, regions_seen(cohort.views[v.name], who).any(1).sum()) for who in (rows, trained)]
-            for v in model.views
-        ]
-    batches = []
-    for batch in model.read(cohort, rows):
-        decoded = [] if trained is None else model.expand(model.integrate(batch))
+    weights = torch.as_tensor(optimism.weights(model, cohort, rows), dtype=torch.float32, device=model.device)
+    found, done = np.empty((len(rows), len(targets) + sum(view.size for view in model.views))), 0
+    for batch in subjects:
+        place = slice(done, done := done + len(batch[0].values))
+        decoded = model.expand(model.integrate(batch)) if weights[place].any() else []
         overall, regional = [], []
         for number, (part, target) in enumerate(zip(batch, targets, strict=True)):
-            gap, mask = part.values - target.values, part.mask() * target.mask()
+            squares, mask = (part.values - target.values).square_(), part.mask() * target.mask()
             if decoded:
-                few, many = (int(count) - 1 for count in counts[number])
-                gap += (decoded[number] - target.values) / few + (part.values - decoded[number]) / many
-            squares, edges = (gap.square_() * mask).sum(2), mask.sum(2)
+                for kind, end in enumerate([target.values, part.values]):
+                    squares += weights[place, kind, number, None, None] * (decoded[number] - end).square_()
+            squares, edges = (squares * mask).sum(2), mask.sum(2)
             overall.append(squares.sum(1, keepdim=True) / edges.sum(1, keepdim=True))
             regional.append(squares / edges)
-        batches.append(torch.cat(overall + regional, dim=1).cpu().numpy())
-    columns = len(targets) + sum(view.size for view in model.views)
-    return np.log(np.maximum(np.concatenate([np.empty((0, columns)), *batches]), 1e-30)) / 2
+        found[place] = torch.cat(overall + regional, dim=1).cpu().numpy()
+    return np.log(np.maximum(found, 1e-30)) / 2
 
 
 @dataclass(frozen=True)

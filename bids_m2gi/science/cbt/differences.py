@@ -21,7 +21,7 @@ from bids_m2gi.science.inference.permutation import correct, draw_permutations, 
 
 LEADING_REGIONS = 0.1
 LEADING_EDGES = 0.01
-"""The shares of a view's regions and edges that count as leading, for the stability."""
+"""The shares of a view's regions and edges that count as leading, for the stability; at least two do."""
 EDGES_LISTED = 100
 BLOCK_EDGES = 2048
 
@@ -39,7 +39,7 @@ class Compared:
 
 @dataclass
 class Tests:
-    """One statistic, not negative, for each contrast and item."""
+    """One statistic, a squared z-score, for each contrast and item."""
 
     observed: np.ndarray
     """(contrasts, items); NaN where there is no test."""
@@ -61,7 +61,7 @@ def _by_region(squares: np.ndarray, first: np.ndarray, second: np.ndarray, size:
 def _tests(
     matrices: np.ndarray, rows: np.ndarray, comparison: Comparison, permutations: np.ndarray, folds: np.ndarray
 ) -> tuple[Tests, Tests, np.ndarray]:
-    """The tests of the regions (the RMS of their edges' scores) and of the edges, and the edges' t."""
+    """The tests of the regions (the mean of their edges' z²) and of the edges, and the edges' t."""
     size, design = matrices.shape[-1], comparison.design
     first, second = np.tril_indices(size, -1)
     shape = (len(design.samples), len(first))
@@ -80,26 +80,26 @@ def _tests(
             batch, done, scores = slice(done, done + len(scores)), done + len(scores), np.abs(scores)
             edges.reached[:, block] += (scores >= edges.observed[:, block].astype(np.float32)).sum(axis=0)
             edges.maxima[batch] = np.maximum(edges.maxima[batch], scores.max(axis=(1, 2)))
-            null[batch] += _by_region(scores**2, first[block], second[block], size)
+            null[batch] += _by_region(scores, first[block], second[block], size)
 
     def counts(scores: np.ndarray) -> np.ndarray:
         found = _by_region(np.isfinite(scores).astype(float), first, second, size)
         return np.where(found > 0, found, np.nan)
 
-    def rms(scores: np.ndarray) -> np.ndarray:
-        return np.sqrt(_by_region(np.nan_to_num(scores) ** 2, first, second, size) / counts(scores))
+    def mean(scores: np.ndarray) -> np.ndarray:
+        return _by_region(np.nan_to_num(scores), first, second, size) / counts(scores)
 
-    observed, null = rms(edges.observed), np.nan_to_num(np.sqrt(null / counts(edges.observed)))
-    return Tests(observed, (null >= observed).sum(axis=0), null.max(axis=(1, 2)), rms(edges.in_folds)), edges, t
+    observed, null = mean(edges.observed), np.nan_to_num(null / counts(edges.observed))
+    return Tests(observed, (null >= observed).sum(axis=0), null.max(axis=(1, 2)), mean(edges.in_folds)), edges, t
 
 
 def _columns(tests: Tests, corrected: np.ndarray, contrast: int, leading: float) -> dict[str, np.ndarray]:
     observed, in_folds = tests.observed[contrast], tests.in_folds[:, contrast]
     ranks = (-in_folds).argsort(axis=1, kind="stable").argsort(axis=1)
-    leads = (ranks < np.ceil(leading * np.isfinite(observed).sum())) & np.isfinite(in_folds)
+    leads = (ranks < max(2, leading * np.isfinite(observed).sum())) & np.isfinite(in_folds)
     untested = np.where(np.isnan(observed), np.nan, 0)
     return {
-        "score": observed,
+        "score": np.sqrt(observed),
         "p": (1 + tests.reached[contrast]) / (1 + len(tests.maxima)) + untested,
         "p_corrected": corrected[contrast],
         "stability": (leads.mean(axis=0) if len(in_folds) else np.nan) + untested,

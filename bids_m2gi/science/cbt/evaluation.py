@@ -118,7 +118,7 @@ def summarise(folds: list[pd.DataFrame], template: Template, subjects: int | Non
     """The mean and SD of each score over the folds, after two verdicts: `collapsed` and `passed`.
 
     A template passes if it has not collapsed, reconstructs every view better than the mean does, and, decoded, is
-    as central as the geometric median of its training `subjects`.
+    as central as the geometric median of its training `subjects`, within two standard errors over the folds.
     """
     name = template.model.name
     values = pd.concat(folds).groupby(KEYS, sort=False, dropna=False)["value"]
@@ -127,19 +127,21 @@ def summarise(folds: list[pd.DataFrame], template: Template, subjects: int | Non
         table["value"].isna(), "too few held-out subjects have this view, or it does not vary", None
     )
 
-    def ours(metric: str) -> pd.Series:
+    def ours(metric: str) -> pd.DataFrame:
         chosen = table[(table["cohort"] == EVERYONE) & (table["method"] == name) & (table["metric"] == metric)]
-        return chosen.set_index("view")["value"]
+        return chosen.set_index("view")
 
-    collapsed = sorted({*template.collapsed, *collapsed_modalities(ours("variance_kept").to_dict())})
+    collapsed = sorted({*template.collapsed, *collapsed_modalities(ours("variance_kept")["value"].to_dict())})
     collapse = f"all subjects get nearly the same {' and '.join(collapsed)} networks" if collapsed else None
-    fits, ratios = ours("r2"), ours("distance_ratio")
-    limit = 1 + TOLERANCE + MEDIAN_NOISE / (subjects or np.inf)
+    fits, ratios = ours("r2")["value"], ours("distance_ratio")
+    limit = (
+        1 + TOLERANCE + MEDIAN_NOISE / (subjects or np.inf) + 2 * (ratios["sd"] / ratios["n_folds"] ** 0.5).fillna(0)
+    )
     faults = [collapse] if collapse else []
     faults += [f"{view} is reconstructed no better than by its mean" for view in fits.index[fits <= 1e-3]]
     faults += [
         f"in {view} the template is {ratio - 1:.1%} further from the subjects than the geometric median"
-        for view, ratio in ratios[ratios > limit].items()
+        for view, ratio in ratios["value"][ratios["value"] > limit].items()
     ]
     verdicts = [
         ("collapsed", float(bool(collapsed)), collapse),

@@ -11,7 +11,7 @@ import torch
 
 from bids_m2gi.science.augment.generator import restore_generator
 from bids_m2gi.science.cbt.centres import Centre
-from bids_m2gi.science.cbt.deviation import Norms, Reference
+from bids_m2gi.science.cbt.deviation import Norms, Optimism, Reference
 from bids_m2gi.science.cbt.fit import Recipe, build
 from bids_m2gi.science.cbt.template import Template
 from bids_m2gi.science.cbt.views import View
@@ -28,6 +28,7 @@ def state_of(template: Template) -> tuple[Arrays, dict[str, Any]]:
         "norms/distances": template.norms.distances.statistics,
         "norms/overall": template.norms.overall.statistics,
     }
+    arrays |= {f"optimism/{key}": array for key, array in asdict(template.optimism).items()}
     for number, centre in enumerate(template.centres.values()):
         arrays |= {f"cohort{number}/cbt": centre.cbt, f"cohort{number}/layers": centre.layers}
         arrays |= {f"cohort{number}/view/{view}": matrix for view, matrix in centre.views.items()}
@@ -63,6 +64,7 @@ def restore_template(arrays: Arrays, description: Mapping[str, Any], device: str
         recipe=recipe,
         centres=centres,
         reference=description["Reference"],
+        optimism=Optimism(**_under(arrays, "optimism/")),
         norms=Reference(Norms(arrays["norms/distances"]), Norms(arrays["norms/overall"])),
         collapsed=description["Collapsed"],
         history=description["History"],

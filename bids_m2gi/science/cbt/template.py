@@ -14,7 +14,7 @@ from bids_m2gi.cohort import EVERYONE, Cohort
 from bids_m2gi.errors import UsageError, suggest
 from bids_m2gi.science.cbt.centres import Centre, centres
 from bids_m2gi.science.cbt.collapse import collapsed_modalities, variance_kept
-from bids_m2gi.science.cbt.deviation import Reference, log_distances
+from bids_m2gi.science.cbt.deviation import Optimism, Reference, log_distances
 from bids_m2gi.science.cbt.fit import Recipe, by_label, fit_model
 from bids_m2gi.science.cbt.model import CbtModel
 from bids_m2gi.science.cbt.training import History
@@ -41,6 +41,7 @@ class Template:
     recipe: Recipe
     centres: dict[str, Centre]
     reference: str
+    optimism: Optimism
     norms: Reference
     collapsed: list[str]
     history: History
@@ -94,10 +95,10 @@ class Template:
         """One row a subject: z-scores of the distance from the reference template, against the reference group's own.
 
         The columns are `participant_id`, `group`, `deviation` (overall), each `<view>` and each `<view>:<region>`.
-        The scores are calibrated for subjects that the template was not fitted on.
+        A training subject is recognised by its networks, and its distance is corrected for its pull on the template.
         """
         rows = np.arange(len(cohort)) if rows is None else rows
-        distances = log_distances(self.model, self.decoded[self.reference], cohort, rows)
+        distances = log_distances(self.model, self.decoded[self.reference], self.optimism, cohort, rows)
         people = cohort.participants.iloc[rows].filter(["participant_id", "group"]).reset_index(drop=True)
         return pd.concat([people, self.norms.table(self.model, distances)], axis=1)
 
@@ -153,11 +154,12 @@ def template_of(
     found = centres(model, cohort, rows, cohort.cohorts)
     reference = reference if reference in found else EVERYONE
     members = rows[np.isin(rows, cohort.cohorts[reference])]
-    norms = Reference.of(log_distances(model, found[reference].views, cohort, members, rows), len(model.views))
+    optimism = Optimism.of(model, cohort, members, rows)
+    norms = Reference.of(log_distances(model, found[reference].views, optimism, cohort, members), len(model.views))
     some = rows[:: -(-len(rows) // COLLAPSE_SUBJECTS)]
     collapsed = collapsed_modalities(variance_kept(model, cohort, some))
     return Template(
-        model, recipe, found, reference, norms, collapsed, history,
+        model, recipe, found, reference, optimism, norms, collapsed, history,
         lambda: training_generator(model, cohort, rows, model.name),
     )  # fmt: skip
 

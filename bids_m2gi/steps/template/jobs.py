@@ -57,7 +57,7 @@ def train(
             scores, deviation = None, template.deviation(cohort)
         write_templates(run.out, template)
         write_subjects(run.out, template, cohort)
-        write_deviation(run.out, template, deviation, "out of fold" if splits else "in sample")
+        write_deviation(run.out, template, deviation, "out of fold" if splits else "in sample, corrected for optimism")
         _write_scores(run, template, scores)
         for note in [*notes, *wording.notes(template, views, reference, deviation, bool(splits))]:
             run.note(note)

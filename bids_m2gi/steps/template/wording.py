@@ -35,7 +35,7 @@ def notes(
     if deviation["deviation"].isna().all():
         yield f"The deviations are n/a: they need {FEWEST_REFERENCES} training subjects of {template.reference}."
     if not validated:
-        yield "With --cbt-folds 0 the template is not scored, and its own subjects' deviations are too small."
+        yield "With --cbt-folds 0 the template is not scored, and deviations are corrected by formula, not held out."
 
 
 def methods(template: Template, subjects: int, folds: int) -> str:

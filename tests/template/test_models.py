@@ -1,0 +1,234 @@
+"""Both models: their formulas, what they keep, and what a fit may depend on."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit
+from template.planted_cohorts import COARSE, FINE, THICKNESS, changed, r_squared, simulate, with_gaps
+
+import bids_m2gi as m2gi
+from bids_m2gi.errors import DataError, UsageError
+from bids_m2gi.science.cbt import closed_form, cores, losses, views
+from bids_m2gi.science.cbt.fit import Recipe, fit_model
+from bids_m2gi.science.cbt.model import Schedule
+from bids_m2gi.science.cbt.sampling import clusters, draw
+from bids_m2gi.science.cbt.sizes import check_fits, paper_weights
+from bids_m2gi.science.cbt.template import train_template
+from bids_m2gi.science.cbt.training import Adam
+
+NEW = simulate(20, seed=1)
+
+
+@pytest.fixture(scope="module")
+def cohort():
+    return simulate()
+
+
+@pytest.fixture(scope="module")
+def template(cohort):
+    return m2gi.fit_template(cohort, device="cpu")
+
+
+def fit_of(template, cohort, view):
+    return r_squared(NEW.views[view], template.reconstruct(NEW).views[view], np.nanmean(cohort.views[view], axis=0))
+
+
+def symmetric(*shape, seed=0):
+    values = torch.randn(*shape, shape[-1], generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return values + values.mT
+
+
+def test_the_losses_are_the_literal_formulas():
+    real, decoded, mask = symmetric(3, 5), symmetric(3, 5, seed=1), 1 - torch.eye(5)
+    x, y = (matrices[0].numpy() * (1 - np.eye(5)) for matrices in (real, decoded))
+    assert losses.reconstruction(real, decoded, mask)[0] == pytest.approx(np.sqrt(((x - y) ** 2).sum()))
+    strengths = [np.abs(matrix).sum(axis=1) / np.abs(matrix).sum() for matrix in (x, y)]
+    assert losses.topology(real, decoded, mask)[0] == pytest.approx(np.abs(strengths[0] - strengths[1]).sum())
+    distances = [np.mean([np.linalg.norm(real[0] - z) for z in view]) for view in (decoded, 2 * decoded)]
+    assert losses.centeredness(real, [decoded, 2 * decoded])[0] == pytest.approx(sum(distances))
+
+
+def test_the_core_and_its_gradient_are_those_of_least_squares(monkeypatch):
+    monkeypatch.setattr(cores, "SOLVER_STEPS", 30)
+    weights = [symmetric(size, seed=size)[:, :3].requires_grad_() for size in (5, 7)]
+    networks, poolings = [symmetric(1, 5), symmetric(1, 7)], cores.orthonormal(weights)
+    target = sum(cores.pool(u, x) for u, x in zip(poolings, networks, strict=True))
+    ours = cores.solve(cores.normal_operator(poolings), target)[0]
+    design = torch.cat([torch.kron(u.contiguous(), u.contiguous()) for u in poolings])
+    edges = torch.cat([x.flatten() for x in networks])
+    exact = torch.linalg.solve(design.T @ design + cores.RIDGE * torch.eye(9), design.T @ edges).view(3, 3)
+    torch.testing.assert_close(ours, exact, atol=1e-4, rtol=0)
+    gradients = [torch.autograd.grad(core.sin().sum(), weights, retain_graph=True) for core in (ours, exact)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+def test_adam_takes_the_steps_of_the_library():
+    ours, theirs = (symmetric(4).float().requires_grad_() for _ in range(2))
+    optimiser, library = Adam([ours], 0.01), torch.optim.Adam([theirs], 0.01)
+    for _ in range(3):
+        optimiser.descend(ours.sin().sum())
+        library.zero_grad()
+        theirs.sin().sum().backward()
+        library.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_smallest_whole_brain_view_sets_the_size_and_a_learnt_atlas_does_not(cohort):
+    learnt = "allKmeans3_pearsoncorrelation"
+    more = changed(cohort, **{learnt: cohort.views[COARSE][:, ::6, ::6]})
+    template = m2gi.fit_template(more, views=[*more.views])
+    assert template.encode(more).shape == (40, 2, 6, 6)
+    assert r_squared(more.views[learnt], template.reconstruct(more).views[learnt], more.views[learnt].mean(0)) > 0.7
+    assert template.reconstruct(cohort).views[learnt].shape == (40, 3, 3)
+    assert learnt not in m2gi.fit_template(more).view_names
+
+
+def test_new_subjects_are_reconstructed(template, cohort):
+    assert fit_of(template, cohort, FINE) > 0.75
+    assert fit_of(template, cohort, COARSE) > 0.85
+    np.testing.assert_allclose(template.reconstruct(NEW).views[THICKNESS], NEW.views[THICKNESS], atol=1e-5)
+
+
+def test_each_node_is_one_planted_module(template):
+    table = template.makeup().query("view == @FINE")
+    module = (table["region"].astype(int) - 1) // 6
+    assert module.groupby(table["node"]).nunique().eq(1).all()
+    assert module.nunique() == 6
+    assert (table["weight"] > 0).all()
+
+
+def test_a_template_is_the_median_and_reads_as_a_network(template, cohort):
+    cbts = template.encode(cohort)
+    for label, rows in cohort.cohorts.items():
+        np.testing.assert_allclose(template.cbt[label], np.median(cbts[rows].mean(axis=1), axis=0), atol=1e-6)
+    np.testing.assert_allclose(np.sqrt((cbts.mean(axis=0) ** 2).mean(axis=(1, 2))), 1, atol=1e-3)
+    module = (template.makeup().query("view == @FINE").groupby("node")["region"].first().astype(int) - 1) // 6
+    between = cohort.views[FINE].reshape(40, 6, 6, 6, 6).mean(axis=(2, 4))[:, module][:, :, module]
+    assert np.corrcoef(cbts[:, 0].ravel(), between.ravel())[0, 1] > 0.98
+
+
+@pytest.mark.parametrize("view", [FINE, COARSE, THICKNESS])
+def test_every_view_changes_the_cbt(template, cohort, view):
+    before, after = (template.encode(c).mean(1) for c in (cohort, changed(cohort, **{view: cohort.views[view][::-1]})))
+    assert np.linalg.norm(after - before) > 0.05 * np.linalg.norm(before)
+
+
+def test_a_fit_depends_on_its_seed_but_not_on_order_or_on_other_subjects(template, cohort):
+    shuffled = m2gi.fit_template(cohort.subset(np.random.default_rng(0).permutation(40)), device="cpu")
+    np.testing.assert_array_equal(shuffled.encode(NEW), template.encode(NEW))
+    assert not np.array_equal(m2gi.fit_template(cohort, seed=1).encode(NEW), template.encode(NEW))
+    spoiled = changed(cohort)
+    for matrices in spoiled.views.values():
+        matrices[30:] = 100
+    first, second = (train_template(each, rows=np.arange(30)) for each in (cohort, spoiled))
+    np.testing.assert_array_equal(first.cbt["all"], second.cbt["all"])
+
+
+def test_a_cohort_too_large_to_cache_fits_as_well(template, cohort, monkeypatch):
+    for module in (views, closed_form):
+        monkeypatch.setattr(module, "CACHE_VALUES", 1)
+    monkeypatch.setattr(closed_form, "FEWEST_SEARCHED", 12)
+    assert fit_of(m2gi.fit_template(cohort), cohort, FINE) == pytest.approx(fit_of(template, cohort, FINE), abs=0.01)
+
+
+def test_missing_views_and_regions_are_inferred_from_the_rest(cohort):
+    gappy = with_gaps(cohort)
+    template = m2gi.fit_template(gappy)
+    decoded = template.reconstruct(gappy).views
+    assert np.isfinite(template.encode(gappy)).all()
+    assert np.isnan(decoded[FINE][:, -1]).all()
+    assert np.isnan(template.decoded["all"][FINE]).sum() == 2 * 36 - 1
+    for view, part in ((COARSE, np.s_[0]), (FINE, np.s_[2, 4:6, :-1])):
+        mean = np.broadcast_to(cohort.views[view].mean(axis=0), cohort.views[view].shape)
+        assert r_squared(cohort.views[view][part], decoded[view][part], mean[part]) > 0.5
+    others = np.delete(cohort.views[THICKNESS], 1, axis=0)
+    np.testing.assert_allclose(template.decoded["all"][THICKNESS], np.median(others, axis=0), atol=1e-5)
+    assert np.isnan(template.deviation(gappy).loc[1, THICKNESS])
+
+
+def test_a_group_without_a_modality_has_no_template_there(cohort):
+    gappy = changed(cohort)
+    gappy.views[THICKNESS][cohort.groups["patient"]] = np.nan
+    template = m2gi.fit_template(gappy)
+    assert np.isnan(template.decoded["patient"][THICKNESS]).all()
+    assert np.isfinite(template.decoded["patient"][FINE]).all()
+
+
+@pytest.mark.parametrize("names", [[FINE], [THICKNESS], [FINE, COARSE]])
+def test_ten_subjects_with_one_view_or_one_modality_are_enough(cohort, names):
+    few = cohort.subset(np.arange(10))
+    template = m2gi.fit_template(few, views=names)
+    assert all(fit_of(template, few, view) > 0.7 for view in names)
+    assert list(template.sample(3).views) == sorted(names)
+
+
+def test_views_that_do_not_vary_give_their_constant(cohort):
+    flat = changed(cohort, **{view: np.repeat(x[:1], 40, axis=0) for view, x in cohort.views.items()})
+    np.testing.assert_allclose(m2gi.fit_template(flat).decoded["all"][FINE], cohort.views[FINE][0], atol=1e-4)
+
+
+def test_what_cannot_be_fitted_or_applied_is_refused(template, cohort):
+    renamed = m2gi.Cohort(cohort.participants, cohort.views, {THICKNESS: list("abcdef")})
+    for call, message in [
+        (lambda: m2gi.fit_template(cohort.subset(np.arange(9))), "at least 10"),
+        (lambda: m2gi.fit_template(changed(cohort, **{FINE: np.triu(cohort.views[FINE])})), "not symmetric"),
+        (lambda: template.encode(changed(cohort, **{FINE: None})), f"needs {FINE}"),
+        (lambda: template.deviation(changed(cohort, **{FINE: cohort.views[COARSE]})), "18 regions where"),
+        (lambda: template.reconstruct(renamed), "the region 'a' where"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            call()
+    for option in ({"model": "papre"}, {"views": ["Fin"]}, {"reference": "nobody"}, {"device": "gpu"}):
+        with pytest.raises(UsageError):
+            m2gi.fit_template(cohort, **option)
+
+
+@pytest.mark.parametrize("sampling", ["kmeans", "hierarchical"])
+def test_subjects_are_drawn_evenly_from_planted_clusters(template, cohort, sampling):
+    split, rng = changed(cohort), np.random.default_rng(0)
+    split.views[FINE][:8] -= 2
+    labels = clusters(template.model.read(split), sampling, rng)
+    np.testing.assert_array_equal(labels == labels[0], np.arange(40) < 8)
+    drawn = draw(labels, rng)
+    assert len(set(drawn)) == 10
+    assert (drawn < 8).sum() == 5
+
+
+@pytest.fixture(scope="module")
+def published(cohort):
+    return fit_model(cohort, Recipe("paper", schedule=Schedule(1e-3, epochs=40, patience=40, autoencoder_epochs=30)))
+
+
+def test_the_papers_model_is_its_formulas(published):
+    model, first, second = published[0], *np.tril_indices(6, -1)
+
+    def through(blocks, values):
+        for layer in blocks.convolutions:
+            values = expit(values @ layer.lin.weight.numpy().T + layer.bias.numpy()) - 0.5
+        return values
+
+    outputs = []
+    for view, encoder, block in zip(model.views, model.encoders, model.integrator, strict=True):
+        edges = (NEW.views[view.name] - view.mean.numpy())[:, *np.tril_indices(view.size, -1)]
+        outputs.append(
+            expit(through(encoder, edges / float(model.unit(view))) @ block.weight.numpy().T + block.bias.numpy())
+        )
+    np.testing.assert_allclose(model.encode(NEW)[:, 0, first, second], np.mean(outputs, axis=0), atol=1e-5)
+    assert [len(encoder.convolutions) for encoder in model.encoders] == [3, 1, 3]
+    sizes = {view.name: view.size for view in model.views}
+    assert paper_weights(sizes) == sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
+
+
+def test_the_papers_model_learns_and_keeps_its_best_epoch(published, cohort):
+    model, history = published
+    assert r_squared(NEW.views[FINE], model.decode(model.encode(NEW))[FINE], cohort.views[FINE].mean(axis=0)) > 0.2
+    checks = [row for row in history if row["subjects"] == "validation"]
+    own_space = [row["reconstruction"] + 2 * row["topology"] for row in checks]
+    assert own_space[[row["kept"] for row in checks].index(True)] == pytest.approx(min(own_space), rel=1e-3)
+
+
+def test_a_papers_model_that_cannot_fit_is_refused_at_once():
+    sizes = {"A_pearsoncorrelation": 400, "B_pearsoncorrelation": 1000}
+    with pytest.raises(UsageError, match="--cbt-model pooling"):
+        check_fits("paper", sizes, 100, 64_000)
+    check_fits("pooling", sizes, 100, 2_000)

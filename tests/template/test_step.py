@@ -1,0 +1,113 @@
+"""The template step through the command line, and the stored model."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bids_m2gi
+from bids_m2gi.errors import DataError, MissingInputError
+
+SMALL = ("--steps", "template", "--cbt-views", "Brodmann", "DK34")
+VIEWS = ["Brodmann_pearsoncorrelation", "DK34_thicknessdifference"]
+
+
+def table(path):
+    return pd.read_csv(path, sep="\t", na_values="n/a", keep_default_na=False, index_col=0)
+
+
+@pytest.fixture(scope="module")
+def trained(m2gi, cohort_dir, participant_dir, tmp_path_factory):
+    folder = shutil.copytree(participant_dir, tmp_path_factory.mktemp("template") / "out")
+    assert m2gi(cohort_dir, folder, "group", *SMALL, "--cbt-folds", 2, "--cbt-ablations", "--device", "cpu") == 0
+    return folder
+
+
+def test_the_files_hold_what_the_stored_model_gives(trained):
+    template, cohort = bids_m2gi.load_template(trained, "cpu"), bids_m2gi.load_cohort(trained)
+    assert (template.view_names, template.reference) == (VIEWS, "HC")
+    np.testing.assert_allclose(table(trained / "group/cohort-POAG_stat-cbt_relmat.tsv"), template.cbt["POAG"], 1e-6)
+    decoded = table(trained / "group/cohort-HC_atlas-DK34_stat-thicknessdifference_desc-cbt_relmat.tsv")
+    assert list(decoded) == cohort.regions[VIEWS[1]]
+    np.testing.assert_allclose(decoded, np.median(cohort.views[VIEWS[1]][cohort.groups["HC"]], axis=0), atol=1e-5)
+    own = table(trained / "sub-03/sub-03_stat-cbt_relmat.tsv")
+    np.testing.assert_allclose(own, template.encode(cohort)[2].mean(axis=0), atol=1e-4)
+    assert template.sample(4, group="POAG").views[VIEWS[1]].shape == (4, 34, 34)
+
+
+def test_the_tables_are_described_and_find_the_thinner_cortex(trained):
+    for name in ("nodes", "training", "scores", "regions", "edges", "ablations"):
+        path = trained / f"group/template_{name}.tsv"
+        assert set(table(path).reset_index()) <= set(json.loads(path.with_suffix(".json").read_text()))
+    regions = table(trained / "group/template_regions.tsv").loc[VIEWS[1], "region"]
+    assert set(regions[:3]) == {"cuneus", "lingual", "pericalcarine"}
+    assert table(trained / "group/deviation.tsv")["deviation"].notna().sum() == 12
+    assert table(trained / "group/template_ablations.tsv").groupby("variant")["value"].count().tolist() == [5] * 6
+
+
+def test_the_number_of_cores_changes_no_byte(m2gi, cohort_dir, output_dir, trained):
+    assert m2gi(cohort_dir, output_dir, "group", *SMALL, "--cbt-folds", 2, "--device", "cpu", "--nprocs", 2) == 0
+    for name in ("template_model.safetensors", "template_scores.tsv", "template_regions.tsv", "deviation.tsv"):
+        assert (output_dir / "group" / name).read_bytes() == (trained / "group" / name).read_bytes()
+
+
+def test_a_stored_template_is_applied_to_even_one_subject(m2gi, cohort_dir, output_dir, trained):
+    options = ("--steps", "template", "--template-from", trained, "--participant-label", "03")
+    assert m2gi(cohort_dir, output_dir, "group", *options) == 0
+    expected = bids_m2gi.load_template(trained).deviation(bids_m2gi.load_cohort(trained))["deviation"][2]
+    assert table(output_dir / "group/deviation.tsv")["deviation"].tolist() == pytest.approx([expected], abs=1e-3)
+    assert bids_m2gi.load_template(output_dir).view_names == VIEWS
+
+
+@pytest.fixture
+def copy(trained, tmp_path):
+    (tmp_path / "copy/group").mkdir(parents=True)
+    for path in trained.glob("group/template_model.*"):
+        shutil.copy(path, tmp_path / "copy/group")
+    return tmp_path / "copy"
+
+
+def replace_text(folder, old, new):
+    path = folder / "group/template_model.json"
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(("old", "new"), [("DK34_", "DK35_"), ('"cuneus"', '"other"')])
+def test_a_template_of_other_views_is_refused(m2gi, cohort_dir, output_dir, copy, old, new):
+    replace_text(copy, old, new)
+    assert m2gi(cohort_dir, output_dir, "group", "--steps", "template", "--template-from", copy) == 65
+    assert not (output_dir / "group/deviation.tsv").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"FormatVersion": 1', '"FormatVersion": 9', "format 9"), ('"SHA256": "', '"SHA256": "0', "checksum"),
+     ('"Kept"', '"Lost"', "is damaged"), ('"Views": [', '"Views": ', "not valid JSON")],
+)  # fmt: skip
+def test_a_damaged_template_says_so(copy, old, new, message):
+    replace_text(copy, old, new)
+    with pytest.raises(DataError, match=message):
+        bids_m2gi.load_template(copy)
+
+
+def test_a_folder_without_a_template_says_so(tmp_path):
+    with pytest.raises(MissingInputError, match="holds no template"):
+        bids_m2gi.load_template(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("--cbt-folds", 1), ("--cbt-views", "Brodman"), ("--cbt-model", "paper", "--mem-mb", 1500, "--device", "cpu")],
+)
+def test_bad_options_are_refused_before_any_work(m2gi, cohort_dir, output_dir, options):
+    assert m2gi(cohort_dir, output_dir, "group", *options) == 64
+    assert not list(output_dir.glob("group/cohort-*"))
+
+
+def test_too_few_subjects_are_skipped(m2gi, cohort_dir, output_dir):
+    assert m2gi(cohort_dir, output_dir, "group", *SMALL, "--participant-label", "01", "02", "07", "08") == 0
+    assert "needs 10 subjects" in (output_dir / "logs/m2gi.log").read_text()
+    assert not list(output_dir.glob("group/template_*"))
