@@ -1,6 +1,7 @@
 """How real the synthetic subjects are, and how fast they come. Real data is found through M2GI_TEST_DATA."""
 
 import argparse
+import os
 import tempfile
 import time
 import tracemalloc
@@ -10,12 +11,14 @@ import numpy as np
 import pandas as pd
 from template import real_cohort, show
 
+from bids_m2gi.cohort import Cohort
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.science.augment import scores
 from bids_m2gi.science.augment.evaluation import FEWEST, compare, evaluate, shuffled, tabulate
 from bids_m2gi.science.augment.generator import fit_generator
 from bids_m2gi.science.augment.networks import edges
 from bids_m2gi.science.cbt.template import train_template
+from bids_m2gi.science.connectivity import correlation
 from bids_m2gi.steps.augment.subjects import write_subject
 
 
@@ -38,15 +41,38 @@ def accuracy(args):
         show(f"{title}, agreement and utility", rest.reset_index())
 
 
-def paper(args):
-    """The paper's way of drawing, through the default model's decoders, which have not collapsed."""
-    cohort = real_cohort("hcp", ["DK68"]) if args.quick else real_cohort("abide")
-    training, held_out = map(cohort.subset, np.array_split(shuffled(cohort, np.random.default_rng(100)), 2))
+def halves(cohort):
+    return map(cohort.subset, np.array_split(shuffled(cohort, np.random.default_rng(100)), 2))
+
+
+def scored(title, drawn, held_out, training):
+    for view, matrices in drawn.views.items():
+        yield from compare(view, title, matrices, held_out.views[view], training.views[view])
+
+
+def cases(args):
+    """One split each: the paper's way of drawing, through the default's decoders; small cohorts; gaps; partials."""
+    cohort = real_cohort("abide", ["HarvardOxford"]) if args.quick else real_cohort("abide")
+    training, held_out = halves(cohort)
     template = train_template(training)
     generator = fit_generator(training, template.encode(training), template.decode, "paper")
-    drawn = generator.sample(len(held_out), template.decode).views
-    found = [row for v in drawn for row in compare(v, "paper", drawn[v], held_out.views[v], training.views[v])]
-    show("Noise averaged with the CBT, one half held out", by_source(tabulate(found)).reset_index())
+    found = list(scored("the paper's way", generator.sample(len(held_out), template.decode), held_out, training))
+    few, others = training.subset(range(20)), held_out.subset(range(20))
+    found += scored("20 training subjects", train_template(few).sample(20), others, few)
+
+    view, rng = "HarvardOxford_pearsoncorrelation", np.random.default_rng(0)
+    gaps = Cohort(training.participants, {view: training.views[view].copy()})
+    for matrix in gaps.views[view][::2]:
+        missing = rng.choice(len(matrix), 4, replace=False)
+        matrix[missing] = matrix[:, missing] = np.nan
+    found += scored("half lack 4 regions", train_template(gaps).sample(len(held_out)), held_out, training)
+
+    series = np.load(Path(os.environ["M2GI_TEST_DATA"], "abide", "atlas-HarvardOxford.npz"))
+    partials = [correlation(series[s].astype(float), partial=True) for s in cohort.participants["participant_id"]]
+    views = {"HarvardOxford_partialcorrelation": np.array(partials, np.float32)}
+    training, held_out = halves(Cohort(cohort.participants, views))
+    found += scored("partial correlations", train_template(training).sample(len(held_out)), held_out, training)
+    show("ABIDE, one half held out", by_source(tabulate(found)).reset_index())
 
 
 def groups(args):
@@ -85,7 +111,7 @@ def speed(args):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, paper, groups, speed)}
+    parts = {part.__name__: part for part in (accuracy, cases, groups, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts, nargs="?", default="speed")
     parser.add_argument("--splits", type=int, default=3, help="random splits into halves, for accuracy")

@@ -10,9 +10,7 @@ from __future__ import annotations
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy.linalg import eigh
 
-from bids_m2gi.cohort import kind_of
 from bids_m2gi.science.augment import networks
 from bids_m2gi.science.augment.networks import edges, from_edges, restrict
 from bids_m2gi.science.graphs.weights import regions_present
@@ -23,8 +21,6 @@ KNOTS = 512
 """Sorted weights are kept at this many ranks, which crowd towards both ends."""
 PASSES = 4
 """Rounds of alternating projection, or of the search for the right distance."""
-OVERSHOOT = 2.0
-"""Restoring the eigenvalues undoes about half of each other correction, so later rounds double them."""
 
 
 class Target(NamedTuple):
@@ -45,11 +41,13 @@ def _knots(count: int) -> np.ndarray:
     return np.unique(np.rint((count - 1) * np.sin(np.linspace(0, np.pi / 2, KNOTS)) ** 2).astype(int))
 
 
-def _sorted_weights(weights: np.ndarray) -> np.ndarray:
+def sorted_weights(weights: np.ndarray) -> np.ndarray:
+    """The ascending weights at the knots."""
     return np.sort(weights)[_knots(len(weights))]
 
 
-def _all_weights(knotted: np.ndarray, count: int) -> np.ndarray:
+def all_weights(knotted: np.ndarray, count: int) -> np.ndarray:
+    """`count` ascending weights, interpolated between those at the knots."""
     return np.interp(np.arange(count), _knots(count), np.sort(knotted))
 
 
@@ -60,7 +58,7 @@ def by_rank(order: np.ndarray, ascending: np.ndarray) -> np.ndarray:
     return placed
 
 
-def _gain(weights: np.ndarray, target: Target) -> float:
+def gain(weights: np.ndarray, target: Target) -> float:
     """What a network's deviation must be multiplied by to have the target's distance, within reason."""
     return float(np.clip(target.distance / (np.linalg.norm(weights - target.mean) + 1e-30), 0.5, 2))
 
@@ -73,7 +71,6 @@ class Form:
         precision: The floating-point type of their networks, and so of synthetic ones.
     """
 
-    diagonal: ClassVar[float] = 0.0
     magnitudes: ClassVar[tuple[str, ...]] = ()
     """The parts of the profile in which 0 is special, and must stay 0."""
 
@@ -85,6 +82,7 @@ class Form:
         return np.where(np.isfinite(matrix), matrix, self.mean)
 
     def coordinates(self, matrix: np.ndarray) -> np.ndarray:
+        """The (d,) numbers that fix the network."""
         raise NotImplementedError
 
     def linear(self, decoded: np.ndarray) -> np.ndarray:
@@ -99,6 +97,7 @@ class Form:
         return edges(matrices)
 
     def profile(self, matrix: np.ndarray) -> Profile:
+        """Sorted arrays, by name, that do not depend on the regions' order."""
         raise NotImplementedError
 
     def style(self, profiles: Profile) -> np.ndarray:
@@ -118,7 +117,7 @@ class Form:
         deviation = coordinates - target.centre
         for _ in range(PASSES):
             matrix = self.arrange(target.centre + deviation, target.profile)
-            deviation = deviation * _gain(edges(matrix), target)
+            deviation = deviation * gain(edges(matrix), target)
         return matrix
 
 
@@ -135,7 +134,7 @@ class Counts(Form):
         return np.cbrt(edges(matrix))
 
     def profile(self, matrix: np.ndarray) -> Profile:
-        return {"weights": _sorted_weights(edges(matrix))}
+        return {"weights": sorted_weights(edges(matrix))}
 
     def style(self, profiles: Profile) -> np.ndarray:
         return np.cbrt(profiles["weights"])
@@ -147,7 +146,7 @@ class Counts(Form):
         return self.nearest(super().complete(matrix))
 
     def arrange(self, coordinates: np.ndarray, profile: Profile) -> np.ndarray:
-        weights = by_rank(coordinates, _all_weights(profile["weights"], len(coordinates)))
+        weights = by_rank(coordinates, all_weights(profile["weights"], len(coordinates)))
         return self.nearest(from_edges(weights, self.size))
 
 
@@ -192,95 +191,3 @@ class Differences(Form):
 
     def arrange(self, coordinates: np.ndarray, profile: Profile) -> np.ndarray:
         return networks.differences(coordinates)
-
-
-class Correlations(Form):
-    """Coordinates are Fisher's z; the profile is the sorted weights, strengths and eigenvalues.
-
-    For partial correlations P, the rules hold for 2I − P, and the eigenvalues are that matrix's.
-    """
-
-    diagonal = 1.0
-    magnitudes = ("eigenvalues",)
-
-    def __init__(self, mean: np.ndarray, partial: bool) -> None:
-        super().__init__(mean)
-        self.partial = partial
-
-    def _definite(self, matrix: np.ndarray) -> np.ndarray:
-        """The matrix that has no negative eigenvalue, from the network; and the reverse."""
-        return networks.negate_edges(matrix) if self.partial else matrix
-
-    def complete(self, matrix: np.ndarray) -> np.ndarray:
-        """A missing region's signal is taken to follow the others' as it does in the mean network M.
-
-        With x_m = B x_o + e and B = M_mo M_oo⁻¹: C_mo = B C_oo and C_mm = B C_oo Bᵀ + M_mm − B M_om. Filling in mean
-        edges instead would leave negative eigenvalues.
-        """
-        seen = regions_present(matrix)
-        filled = super().complete(matrix)
-        if seen.all() or self.partial:
-            return filled
-        mean = networks.clipped_correlation(self.mean, floor=0.01)
-        mixing = np.eye(self.size)[:, seen]
-        mixing[~seen] = np.linalg.solve(restrict(mean, seen), mean[seen][:, ~seen]).T
-        return networks.unit_diagonal(mean + mixing @ restrict(filled - mean, seen) @ mixing.T)
-
-    def coordinates(self, matrix: np.ndarray) -> np.ndarray:
-        return np.arctanh(edges(matrix).clip(-0.999, 0.999))
-
-    def profile(self, matrix: np.ndarray) -> Profile:
-        return {
-            "weights": _sorted_weights(edges(matrix)),
-            "strengths": np.sort(matrix.sum(axis=1)),
-            "eigenvalues": self._unrounded(np.linalg.eigvalsh(self._definite(matrix)), matrix),
-        }
-
-    def _unrounded(self, spectrum: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        """The eigenvalues less the effect of rounding, which a synthetic network will undergo in its turn.
-
-        Errors of variance σ² in the entries add m σ² to the variance of the m eigenvalues near 0. Rounded twice, a
-        network could be told from a real one by those alone.
-        """
-        error = np.square(np.spacing(edges(matrix).astype(self.precision)), dtype=float).mean() / 12
-        near = np.abs(spectrum) < 4 * np.sqrt(self.size * error)
-        if near.sum() > 1:
-            tail = spectrum[near]
-            kept = max(1 - len(tail) * error / (tail.var() + 1e-300), 0)
-            spectrum[near] = tail.mean() + np.sqrt(kept) * (tail - tail.mean())
-        return spectrum.clip(min=-networks.TOLERANCE / 4)
-
-    def style(self, profiles: Profile) -> np.ndarray:
-        return np.hstack([np.sqrt(profiles["eigenvalues"].clip(min=0)), profiles["strengths"] / self.size])
-
-    def nearest(self, matrix: np.ndarray) -> np.ndarray:
-        return self._definite(networks.clipped_correlation(self._definite(matrix)))
-
-    def realise(self, coordinates: np.ndarray, target: Target) -> np.ndarray:
-        """Impose in turn the distance, the weights, the strengths and the eigenvalues, which come last.
-
-        The regions' order of strength is the draw's own. Taken anew in each round, it drifts towards a random one.
-        """
-        weights = np.tanh(coordinates)
-        ascending = _all_weights(target.profile["weights"], len(weights))
-        strengths = by_rank(from_edges(weights, self.size).sum(axis=1), np.sort(target.profile["strengths"]))
-        spectrum = np.sort(target.profile["eigenvalues"]).astype(np.float64)
-        for step in [1.0] + [OVERSHOOT] * (PASSES - 1):
-            weights = target.mean + (weights - target.mean) * _gain(weights, target) ** step
-            weights += step * (by_rank(weights, ascending) - weights)
-            matrix = from_edges(weights, self.size, 1.0)
-            shift = step * (strengths - matrix.sum(axis=1)) / self.size
-            matrix += shift[:, None] + (shift - shift.mean())
-            np.fill_diagonal(matrix, 1)
-            vectors = eigh(self._definite(matrix).astype(np.float32), driver="evd", check_finite=False)[1]
-            matrix = self._definite(networks.unit_diagonal(networks.with_spectrum(vectors, spectrum)))
-            weights = edges(matrix)
-        return matrix
-
-
-def form_of(view: str, mean: np.ndarray, whole: bool) -> Form:
-    """The rules of a view, from its mean network and whether its weights are all whole numbers."""
-    kind = kind_of(view)
-    if kind == "count":
-        return Counts(mean, whole)
-    return Differences(mean) if kind == "difference" else Correlations(mean, kind == "partial")

@@ -26,7 +26,7 @@ VERSION = 1
 PREFIX = "sub-synthetic"
 FEWEST_IN_GROUP = 3
 """A smaller group is drawn around everyone's template: around its own, the draws would be copies of its members."""
-TRAINING_EDGES = 2**26
+TRAINING_EDGES = 2**25
 TRAINING_SUBJECTS = (60, 600)
 """A generator is fitted to as many subjects as hold `TRAINING_EDGES`, within these limits."""
 BATCH_ENTRIES = 2**21

@@ -8,7 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from bids_m2gi.science.augment.forms import Form, form_of
+from bids_m2gi.cohort import kind_of
+from bids_m2gi.science.augment.correlations import Correlations
+from bids_m2gi.science.augment.forms import Counts, Differences, Form
 from bids_m2gi.science.augment.networks import restrict
 from bids_m2gi.science.graphs.weights import regions_present
 
@@ -33,7 +35,10 @@ class View:
 
     @cached_property
     def form(self) -> Form:
-        return form_of(self.name, self.mean, self.whole)
+        kind = kind_of(self.name)
+        if kind == "count":
+            return Counts(self.mean, self.whole)
+        return Differences(self.mean) if kind == "difference" else Correlations(self.mean, kind == "partial")
 
     def narrow(self, matrices: np.ndarray) -> np.ndarray:
         return restrict(matrices, self.kept)
