@@ -45,7 +45,7 @@ def boutiques(description: str, positionals: Mapping[str, str], levels: Sequence
     inputs[0]["type"] = "File"
     inputs[2]["value-choices"] = list(levels)
     inputs += [_option(setting) for _, _, settings in sections() for setting in settings]
-    failures = [errors.M2giError, *errors.M2giError.__subclasses__()]
+    failures: list[type[errors.M2giError]] = [errors.M2giError, *errors.M2giError.__subclasses__()]
     descriptor = {
         "name": "m2gi",
         "description": description,

@@ -110,7 +110,7 @@ def parse(arguments: Sequence[str] | None) -> Config:
     if unknown:
         flags = re.findall(r"--[\w-]+", parser.format_help())
         parser.error(f"There is no option {unknown[0]}. {suggest(unknown[0].partition('=')[0], flags)}")
-    given = {
+    given: dict[str, Any] = {
         name: tuple(dict.fromkeys(value)) if isinstance(value, list) else value
         for name, value in vars(namespace).items()
     }
@@ -118,8 +118,8 @@ def parse(arguments: Sequence[str] | None) -> Config:
         name: section(**{setting.name: given[setting.name] for setting in settings if setting.name in given})
         for name, section, settings in sections()
     }
-    folders = (given[name].expanduser().resolve() for name in ("bids_dir", "output_dir"))
-    config = Config(*folders, level=given["analysis_level"], **chosen, given=frozenset(given))  # type: ignore[misc]
+    bids_dir, output_dir = (given[name].expanduser().resolve() for name in ("bids_dir", "output_dir"))
+    config = Config(bids_dir, output_dir, given["analysis_level"], **chosen, given=frozenset(given))
     _check(config)
     return config
 

@@ -31,8 +31,8 @@ def find_atlas(name: str, space: str, datasets: Sequence[Path] = (), download: b
     held = _images_in(datasets)
     if name in held:
         return _from_file(name, min(held[name], key=lambda image: _distance(image, space)), space)
-    label = {known.casefold(): known for known in _STANDARD}.get(name.casefold())
-    if label is None:
+    label = {known.casefold(): known for known in _STANDARD}.get(name.casefold(), "")
+    if not label:
         raise UsageError(
             f"--atlases: there is no atlas '{name}', here or in a -d dataset. {suggest(name, [*held, *_STANDARD])}"
         )

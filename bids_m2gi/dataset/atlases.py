@@ -92,7 +92,7 @@ class Atlas:
 
 
 def _on_grid(indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return ((indices >= 0) & (indices < shape)).all(axis=1)
+    return np.all((indices >= 0) & (indices < shape), axis=1)
 
 
 def _looked_up(values: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,8 +41,8 @@ def read_strategy(name: str) -> Strategy:
         if not label:
             raise UsageError(f"--denoise-strategy: there is no '{name}'. {suggest(name, presets)}")
         content = presets[label]
-    kinds = {field.name: type(field.default) for field in fields(Strategy)[1:]}
-    chosen = {
+    kinds: dict[str, type] = {field.name: type(field.default) for field in fields(Strategy)[1:]}
+    chosen: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in content.items() if key != "name"
     }
     for key, value in chosen.items():
@@ -94,13 +95,13 @@ class Confounds:
         names += [name for pattern in map(tidy, strategy.columns) for name in self.matching(pattern) or [pattern]]
         names += self._components(strategy.acompcor) if strategy.acompcor else []
         names += self.matching("cosine*") if strategy.cosines else []
-        found = {name: self._column(name) for name in names}
-        if absent := [name for name, values in found.items() if values is None]:
+        found = {name: values for name in names if (values := self._column(name)) is not None}
+        if absent := [name for name in names if name not in found]:
             raise DataError(
                 f"{self.path} lacks {listing(absent, 4)}, which the strategy {strategy.name} needs. "
                 "Choose another --denoise-strategy."
             )
-        chosen = {name: np.r_[values[int(np.isnan(values[0]))], values[1:]][kept] for name, values in found.items()}  # type: ignore[index]
+        chosen = {name: np.r_[values[int(np.isnan(values[0]))], values[1:]][kept] for name, values in found.items()}
         for name, values in chosen.items():
             if np.isnan(values).any():
                 where = "throughout" if np.isnan(values).all() else f"in row {kept[np.isnan(values)][0] + 1}"

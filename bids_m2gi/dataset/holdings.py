@@ -85,6 +85,12 @@ def raw_files(config: Config, holdings: Holdings) -> tuple[list[File], list[File
     return bolds, [file for file in raw if file.suffix == "T1w"]
 
 
+def raw_runs(holdings: Holdings) -> list[Entities]:
+    """All of a subject's raw BOLD runs, selected or not."""
+    files = (file for _, held in _datasets_with(holdings, is_raw) for file in held)
+    return [run_of(file.entities) for file in files if is_raw(file) and file.suffix == "bold"]
+
+
 def gather(config: Config, subject: str, holdings: Holdings) -> Inputs | None:
     """A subject's inputs, or None if the selection matches none of its runs or it has nothing that m2gi reads."""
     selection, atlases = config.selection, config.parcels.atlases
@@ -111,7 +117,7 @@ def gather(config: Config, subject: str, holdings: Holdings) -> Inputs | None:
     grey_matter = [] if reconstructions else _grey_matter(holdings, scans)
     if not (scans or functional or anatomical or reconstructions or grey_matter):
         return None
-    chosen = [run_of(each.source) for each in (*scans, *functional)]  # type: ignore[attr-defined]
+    chosen = [run_of(scan.source) for scan in scans] + [run_of(file.source) for file in functional]
     runs = [run_of(ready.source_of(file)) for file in files if is_preprocessed(file) or ready.is_functional(file)]
     unselected = list({str(run): run for run in runs if run not in chosen}.values())
     preprocessing = ("m2gi" if made_by(dataset) == "m2gi" else "fMRIPrep") if scans and dataset else None

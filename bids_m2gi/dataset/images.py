@@ -17,7 +17,7 @@ from bids_m2gi.errors import DataError
 
 MAX_VOXELS = 512**3
 MAX_VOLUMES = 10_000
-_DAMAGE = (
+_DAMAGE: tuple[type[Exception], ...] = (
     *(OSError, EOFError, zlib.error, isal_zlib.error),
     *(nib.filebasedimages.ImageFileError, nib.spatialimages.HeaderDataError),
 )
@@ -105,7 +105,7 @@ def read_voxels(path: Path, mask: np.ndarray, volumes: np.ndarray) -> np.ndarray
     with _explained(path), igzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
         stream.seek(stored.offset)
         for volume in range(image.shape[3]):
-            if stream.readinto(buffer.view(np.uint8)) < buffer.nbytes:
+            if stream.readinto(buffer.view(np.uint8).data) < buffer.nbytes:
                 raise EOFError(f"it ends in volume {volume + 1} of {image.shape[3]}")
             if volume in rows:
                 series[rows[volume]] = buffer.take(places)

@@ -62,7 +62,7 @@ def read_filters(path: Path) -> Filters:
         if not isinstance(query, dict):
             raise UsageError(f'{path}: "{kind}" must hold entities, as in {{"bold": {{"run": 1}}}}.')
         if kind.casefold() in _FILTERED:
-            named = {_LONG_NAMES.get(key, key): value for key, value in query.items()}
+            named: dict[Any, Any] = {_LONG_NAMES.get(key, key): value for key, value in query.items()}
             wanted = {key: value for key, value in named.items() if key not in ("datatype", "suffix", "extension")}
             for key in wanted.keys() - _LONG_NAMES.values():
                 raise UsageError(f"{path}: there is no entity '{key}'. {suggest(key, _LONG_NAMES.values())}")

@@ -57,8 +57,8 @@ def symmetric(matrix: np.ndarray, path: Path) -> np.ndarray:
     if uneven.any():
         row, column = np.argwhere(uneven)[0]
         raise DataError(
-            f"{path} is not symmetric: row {row + 1}, column {column + 1} holds {matrix[row, column]:g}, and its mirror "
-            f"{matrix[column, row]:g}. Networks are undirected here: give a symmetric matrix, or one triangle."
+            f"{path} is not symmetric: row {row + 1}, column {column + 1} holds {matrix[row, column]:g}, and its "
+            f"mirror {matrix[column, row]:g}. Networks are undirected here: give a symmetric matrix, or one triangle."
         )
     return matrix / 2 + matrix.T / 2
 

@@ -68,26 +68,32 @@ def is_morphological(file: File) -> bool:
     return file.datatype == "anat" and file.suffix == "relmat" and kind_of(f"_{_stat(file)}") == "difference"
 
 
-def _once_each(files: Sequence[File], space: str | None = None) -> list[File]:
-    """One file for each scan and view, so that no data count twice.
+def _is_made_of(file: File, other: File) -> bool:
+    """Whether a file only repeats another's data: as the matrix of its series, or as a concatenation or combination."""
+    if _stat(other) not in (None, _stat(file)):
+        return False
+    whole, part = run_of(source_of(file)), run_of(source_of(other))
+    if whole == part:
+        return _stat(other) != _stat(file)
+    joins_runs = file.entities.get("desc") == "combined" or part.keys() - whole.keys() <= {"run", "dir"}
+    return joins_runs and whole.items() < part.items()
 
-    Series go before the matrices made of them, and single runs before their concatenation or combination.
-    """
-    files = [file for file in files if space in (None, file.entities.get("space", space))]
-    versions = defaultdict(list)
+
+def _once_each(files: Sequence[File], space: str | None = None) -> list[File]:
+    """One file for each scan and view, so that no data count twice."""
+    by_atlas, versions = defaultdict(list), defaultdict(list)
     for file in files:
-        run = run_of(source_of(file)).items()
-        alike = [other for other in files if _atlas(other) == _atlas(file)]
-        if any(run < run_of(source_of(other)).items() and _stat(other) in (None, _stat(file)) for other in alike):
-            continue
-        if _stat(file) is None or not any(
-            _stat(other) is None and run == run_of(source_of(other)).items() for other in alike
-        ):
-            versions[stem(dict(run)), _atlas(file), _stat(file)].append(file)
+        if space in (None, file.entities.get("space", space)):
+            by_atlas[_atlas(file)].append(file)
+    for atlas, alike in by_atlas.items():
+        for file in alike:
+            if not any(_is_made_of(file, other) for other in alike):
+                versions[stem(run_of(source_of(file))), atlas, _stat(file)].append(file)
     for same in versions.values():
         if len(same) > 1:
+            names = listing(file.path.name for file in same)
             raise DataError(
-                f"{same[0].path.parent} has several versions of one network: {listing(file.path.name for file in same)}. "
+                f"{same[0].path.parent} has several versions of one network: {names}. "
                 'Choose one with --space, or with --bids-filter-file, as in {"bold": {"desc": "…"}}.'
             )
     return [same[0] for same in versions.values()]

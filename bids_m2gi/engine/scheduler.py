@@ -35,6 +35,7 @@ logging.getLogger("nipype").setLevel(logging.CRITICAL)
 for _name in ("workflow", "interface", "utils"):
     logging.getLogger(f"nipype.{_name}").setLevel(logging.CRITICAL)
 
+_INTERRUPTED = threading.Event()
 _WORKER_MB = 400  # what an idle worker holds once it has imported its libraries
 
 
@@ -58,13 +59,19 @@ class _Call(SimpleInterface):
         self.inputs.trait_set(**{f"after{index}": False for index in range(n_earlier)})
 
     def _run_interface(self, runtime: Any) -> Any:
-        self.call()
+        try:
+            self.call()
+        except KeyboardInterrupt:  # nipype would take it for the node's failure
+            _INTERRUPTED.set()
+            raise
         self._results["done"] = True
         return runtime
 
 
 class _Pool(plugins.MultiProcPlugin):
     """MultiProc on workers that outlive a stage. MultiProc itself waits for ever on a worker that was killed."""
+
+    pool: ProcessPoolExecutor
 
     def __init__(self, pool: ProcessPoolExecutor, plugin_args: dict[str, Any]) -> None:
         super().__init__(plugin_args)
@@ -143,6 +150,7 @@ class Scheduler(ExitStack):
         return pool
 
     def run(self, jobs: list[Job], finished: Callable[[str], None]) -> None:
+        _INTERRUPTED.clear()
         at_once = min(_width(jobs), self.workers) if self.is_local else 1
         names = {f"job{index}": job.name for index, job in enumerate(jobs)}
 
@@ -150,7 +158,7 @@ class Scheduler(ExitStack):
             if event == "end":
                 finished(names[node.name])
             elif event == "exception":
-                raise self._lost(names[node.name])
+                raise KeyboardInterrupt if _INTERRUPTED.is_set() else self._lost(names[node.name])
 
         arguments = {**self.plugin_args, "status_callback": changed}
         if not self.is_local:
@@ -159,11 +167,12 @@ class Scheduler(ExitStack):
         elif at_once == 1:
             plugin = plugins.LinearPlugin(arguments)
         else:
-            limits = {"n_procs": self.cpus, "memory_gb": self.mem_mb / 1024, "raise_insufficient": False}
+            limits = {"n_procs": self.cpus, "memory_gb": (self.mem_mb - _WORKER_MB) / 1024, "raise_insufficient": False}
             plugin = _Pool(self._pool, {**arguments, **limits, "n_gpu_procs": 1})
-        has_card = self.place.device == "cuda" or (self.place.device == "auto" and getattr(plugin, "n_gpus_visible", 0))
-        self._run_graph([self._node(name, job, at_once, bool(has_card)) for name, job in zip(names, jobs, strict=True)],
-                        jobs, plugin)  # fmt: skip
+        device = self.place.device
+        has_card = getattr(plugin, "n_gpus_visible", 0) > 0 if device == "auto" else device == "cuda"
+        nodes = [self._node(name, job, at_once, has_card) for name, job in zip(names, jobs, strict=True)]
+        self._run_graph(nodes, jobs, plugin)
 
     def _node(self, name: str, job: Job, at_once: int, has_card: bool) -> Node:
         alone = job.greedy or (job.gpu and has_card)

@@ -19,7 +19,7 @@ def prepare(config: Config) -> Workplace:
     if config.output_dir == config.bids_dir:
         raise UsageError(f"{config.output_dir} is the input, to which nothing is written. Give another OUTPUT_DIR.")
     description = read_description(config.bids_dir)
-    if config.level == "participant" and not description and not subjects_in(config.bids_dir):
+    if not description and not subjects_in(config.bids_dir):
         raise InvalidDatasetError(
             f"{config.bids_dir} is not a BIDS dataset: it has no {DESCRIPTION} and no sub-* folder. "
             "Give the folder that holds those."

@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from importlib import import_module
 from typing import Any
 
-import orjson
-
 from bids_m2gi.config import GROUP_STEPS, Config, Networks, flag
 from bids_m2gi.dataset.derivative import subjects_in
 from bids_m2gi.dataset.participants import find_participants
@@ -81,13 +79,13 @@ def _check_options(config: Config, study: Study) -> None:
 
 def _inherited(config: Config, study: Study) -> Networks:
     """The networks of learnt atlases are made as the participant level made its own, but for options given now."""
-    own = orjson.loads(orjson.dumps(config.networks))
-    chosen = {name: value if name in config.given else study.settings.get(name, value) for name, value in own.items()}
-    return Networks(**{name: tuple(value) if isinstance(value, list) else value for name, value in chosen.items()})
+    stored = {name: value for name, value in study.settings.items() if hasattr(Networks, name)}
+    kept: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    return replace(config.networks, **{name: value for name, value in kept.items() if name not in config.given})
 
 
 def _step(step: str, config: Config, records: Records) -> Iterator[Stage]:
-    """A step's stages, from `plan/<step>.py`. Its jobs are named `group/<step>/…`, and replace those of earlier runs."""
+    """A step's stages, from `plan/<step>.py`. Its jobs, named `group/<step>/…`, replace those of earlier runs."""
     earlier = records.current(records.names(f"group/{_BUILDS_ON[step]}")) if step in _BUILDS_ON else {}
     names: list[str] = []
     try:

@@ -13,7 +13,16 @@ from bids_m2gi.dataset.confounds import Strategy, read_strategy
 from bids_m2gi.dataset.derivative import is_synthetic, subjects_in
 from bids_m2gi.dataset.files import require
 from bids_m2gi.dataset.grids import Grid
-from bids_m2gi.dataset.holdings import PREPROCESSED, Holdings, Inputs, datasets_of, gather, holdings_of, raw_files
+from bids_m2gi.dataset.holdings import (
+    PREPROCESSED,
+    Holdings,
+    Inputs,
+    datasets_of,
+    gather,
+    holdings_of,
+    raw_files,
+    raw_runs,
+)
 from bids_m2gi.dataset.images import open_bold, ras_grid
 from bids_m2gi.dataset.masks import analysis_grid
 from bids_m2gi.dataset.naming import stem
@@ -71,6 +80,10 @@ def _preprocess(config: Config, holdings: dict[str, Holdings]) -> Iterator[Stage
     stage = preprocess.stage(config, raw)
     yield stage
     records = Records(config.output_dir)
+    planned = [job.name for job in stage.jobs]
+    for subject in raw:  # a run that the input no longer has must not be found in `preprocessed`
+        present = [f"{subject}/preprocess/{stem(run)}" for run in raw_runs(holdings[subject])]
+        records.retire(sorted(set(records.names(f"{subject}/preprocess")) - {*planned, *present}), planned)
     found = [record for job in stage.jobs if (record := records.get(job.name))]
     failures = {record.name.partition("/")[0]: record for record in found if record.status}
     for subject, made in holdings_of(config, [config.output_dir / PREPROCESSED], list(raw)).items():
@@ -135,7 +148,7 @@ class _Planner:
             return refusal(name, error)
         arguments = {"scan": scan, "settings": config.denoising, "strategy": self.strategy, "atlases": atlases}
         arguments |= {"min_coverage": config.parcels.min_coverage, "grid": grid, "seed": seed}
-        return Job(name, "timeseries.denoise", arguments, threaded=True, mem_mb=mem_mb)
+        return Job(name, "timeseries.denoising.denoise", arguments, threaded=True, mem_mb=mem_mb)
 
     def _settings(self, inputs: Inputs, atlases: Sequence[AtlasSource], grid: Grid | None) -> dict[str, Any]:
         """The settings that bear on this subject, for the group level to compare."""

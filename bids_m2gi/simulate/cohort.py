@@ -1,7 +1,7 @@
 """A cohort in fMRIPrep's layout, with planted visual parcels and a planted group difference.
 
 The visual cortex is cut into shells about each occipital pole. A parcel lies on both sides, and wraps round the ones
-before it, so coordinates alone do not find it. The rest of the brain is cut into patches, each in one of a few networks.
+before it, so coordinates alone do not find it. The rest of the brain is cut into patches, each in one network.
 In patients, the first two visual parcels share less signal, and the occipital cortex is thinner.
 """
 

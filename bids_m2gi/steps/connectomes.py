@@ -138,8 +138,9 @@ def _describe(run: Run, inputs: Inputs, settings: Networks, min_coverage: float)
     if inputs.scans:
         run.methods(f"A parcel with less than {min_coverage:.0%} of its voxels covered was treated as missing.")
     if inputs.scans or inputs.functional:
+        measures = " and ".join(kinds[kind] for kind in settings.connectivity)
         run.methods(
-            f"Functional connectivity was {' and '.join(kinds[kind] for kind in settings.connectivity)} between parcels. "
+            f"Functional connectivity was {measures} between parcels. "
             "A person's runs were combined as the mean of Fisher's z, weighted by the data kept."
         )
     if inputs.reconstructions:

@@ -29,7 +29,7 @@ def _column(path: Path | None, name: str) -> np.ndarray | None:
 
 
 def ready_series(file: Ready, min_time: float) -> tuple[TimeSeries, dict[str, Any]]:
-    """A file's series and their quality measures. Volumes that its maker censored stay out, and flat parcels are n/a."""
+    """A file's series and their quality. Volumes that its maker censored stay out, and flat parcels are n/a."""
     regions, values = read_series(file.path)
     kept = ~np.isnan(values).all(axis=1)
     outliers = _column(file.outliers, "framewise_displacement")

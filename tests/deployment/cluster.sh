@@ -54,7 +54,10 @@ cp -a local plugin
 m2gi in local group "${options[@]}"
 
 PARTICIPANT="--cpus-per-task=1 --mem=2G" GROUP="--cpus-per-task=2 --mem=6G" "$examples/submit.sh" in array "${options[@]}"
-for _ in $(seq 900); do [ -n "$(squeue --noheader)" ] && sleep 1 || break; done
+for _ in $(seq 900); do
+  [ -n "$(squeue --noheader)" ] || break
+  sleep 1
+done
 same_as_local array
 echo "The job array gave the local run's bytes."
 

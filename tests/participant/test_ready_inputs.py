@@ -69,6 +69,13 @@ def test_xcp_d_counts_no_volume_twice_and_none_that_it_censored(m2gi, tmp_path):
     assert cohort.participants["mean_fd"][0] == pytest.approx(0.2)
 
 
+def test_a_run_with_fewer_entities_is_still_a_run_of_its_own(m2gi, tmp_path):
+    add_series(tmp_path / "in", name="task-rest_atlas-Toy")
+    add_series(tmp_path / "in", name="task-rest_acq-fast_atlas-Toy", seed=1)
+    assert m2gi(tmp_path / "in", tmp_path / "out", "participant", *FAST) == 0
+    assert len(list((tmp_path / "out").rglob("*relmat.tsv"))) == 3
+
+
 def test_min_time_holds_for_ready_series_only_where_the_tr_is_known(m2gi, tmp_path):
     add_series(tmp_path / "in")
     add_series(tmp_path / "in", "02").with_suffix(".json").write_text('{"SamplingFrequency": 1}')

@@ -27,7 +27,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undisturbed(m2gi, root, tmp_path_factory):
-    assert m2gi(root, out := tmp_path_factory.mktemp("out"), "participant") == 0
+    out = tmp_path_factory.mktemp("out")
+    assert m2gi(root, out, "participant") == 0
     return digests(out)
 
 
@@ -70,6 +71,12 @@ def test_a_run_that_is_stopped_leaves_no_orphan_and_resumes(m2gi, root, undistur
     assert digests(tmp_path) == undisturbed
 
 
+def test_ctrl_c_inside_a_job_of_the_main_process(m2gi, root, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("bids_m2gi.steps.connectomes.write", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    assert m2gi(root, tmp_path, "participant") == 130
+    assert "Interrupted" in capsys.readouterr().err
+
+
 def test_array_jobs_share_an_output_folder_in_any_order(root, undisturbed, tmp_path):
     halves = [LABELS[:2:-1], LABELS[:3]]
     jobs = [start(root, tmp_path, "--nprocs", "2", "--participant-label", *labels) for labels in halves]
@@ -89,8 +96,11 @@ def test_a_write_that_fails_ends_the_run_with_no_partial_file(root, undisturbed,
 
 
 def test_no_home_and_no_network_are_needed(root, tmp_path):
-    guard = "import sys; sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and __import__('os')._exit(99))"
-    script = f"{guard}; from bids_m2gi.cli import main; sys.exit(main())"
+    script = """
+import os, sys
+sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(99))
+from bids_m2gi.cli import main
+sys.exit(main())"""
     command = [
         sys.executable,
         "-c",

@@ -1,0 +1,1 @@
+"""From a preprocessed BOLD run to its denoised series."""
