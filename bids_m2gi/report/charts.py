@@ -30,6 +30,7 @@ Key = Mapping[str, Mapping[str, Any]]
 """Each series' line properties, in the legend's order."""
 MAX_MARKERS = 30
 MAX_POINTS = 400
+_LOG_TICKS = (1, 2, 3, 5, 10, 20, 30, 50, 100, 200, 500, 1000)
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ def _number_axis(axes: Axes, places: np.ndarray) -> None:
         return
     if places[0] > 0 and places[-1] > 3 * np.median(places):
         axes.set_xscale("log")
-        ticks = [places[0]]
-        for at in places[1:]:
-            ticks += [at] * bool(at / ticks[-1] > (places[-1] / places[0]) ** 0.09)
+        ticks = [tick for tick in _LOG_TICKS if places[0] <= tick <= places[-1]]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.minorticks_off()
     elif len(places) <= 10:
@@ -118,12 +117,16 @@ def _dots(axes: Axes, panel: Panel, names: Sequence[str], key: Key, stagger: flo
         height = pd.Index(names).get_indexer(own["at"]) + stagger * ((order + 0.5) / len(key) - 0.5)
         axes.hlines(height, own["low"].astype(float), own["high"].astype(float), color=style["color"], linewidth=0.9)
         axes.plot(own["value"], height, **{**style, "linestyle": ""})
-    for name, mark in rows.dropna(subset="mark").groupby("at")["mark"].max().items():
-        axes.text(1.01, names.index(name), mark, transform=axes.get_yaxis_transform(), va="center", weight="bold")
+    marks = rows.dropna(subset="mark").groupby("at")["mark"].max()
+    for name, mark in marks.items():
+        axes.text(1, names.index(name), mark, transform=axes.get_yaxis_transform(), ha="right", va="center")
     for name in set(names) - set(rows["at"]):
         axes.text(0.5, names.index(name), "n/a", transform=axes.get_yaxis_transform(), va="center", color=GREY, size=6)
     if panel.line is not None:
         axes.axvline(panel.line, color=GREY, linestyle=":", linewidth=0.8)
+    if len(marks):
+        start, end = axes.get_xlim()
+        axes.set_xlim(start, end + (end - start) * 17 / axes.bbox.width)  # room for three stars
     if panel.band:
         low, high = min(rows["value"].min(), panel.band[0]), max(rows["value"].max(), panel.band[0])
         high = max(high, panel.band[1]) if np.isfinite(panel.band[1]) else high + 0.05
@@ -162,7 +165,7 @@ def dots(shown: Sequence[Panel], key: Key, staggered: bool = True) -> Figure:
 
 @drawn
 def strips(shown: Sequence[Panel], columns: int = 3) -> Figure:
-    """Each subject's `value` above its `series`, with the quartiles. Of a large group, evenly spaced ranks are drawn."""
+    """Each subject's `value` above its `series`, with the quartiles. A large group is thinned evenly by rank."""
     groups = sorted({name for panel in shown for name in panel.rows["series"]})
     slanted = len(groups) * max(len(short(name, 14)) for name in groups) > 66 / columns
     figure, axes = panels(len(shown), columns, 1.5, (0.6, 0.3, 0.15, 0.85 if slanted else 0.4))
@@ -173,7 +176,7 @@ def strips(shown: Sequence[Panel], columns: int = 3) -> Figure:
             if len(values):
                 kept = values[np.linspace(0, len(values) - 1, min(len(values), MAX_POINTS)).astype(int)]
                 scatter = 0.5 * (np.arange(len(kept)) * 0.618034 % 1 - 0.5) * (len(kept) > 1)
-                each.plot(at + scatter, kept, "o", color=style["color"], alpha=0.6, markersize=3, markeredgewidth=0)
+                each.plot(at + scatter, kept, "o", color=style["color"], alpha=0.75, markersize=3.2, markeredgewidth=0)
                 quartiles = np.percentile(values, [25, 50, 75])
                 each.hlines(quartiles, at - 0.3, at + 0.3, color=INK, linewidth=[0.5, 1.4, 0.5], zorder=3)
         if panel.line is not None:

@@ -19,7 +19,7 @@ def edges_on_brain(
     """`ends` (edges, 2, 3) and all regions' `centres` (regions, 3) are in mm; `brain` is the template's image."""
     spans, figure, left = np.ptp(_LIMITS, axis=1), Figure((WIDTH, 2.95)), 0.5
     scale = (WIDTH - 1.6) / spans[[1, 0, 0]].sum()
-    widths = 0.4 + 1.3 * (np.abs(t) - np.abs(t).min()) / (np.ptp(np.abs(t)) or 1)
+    widths = (np.abs(t) / np.abs(t).max()) ** 2 * (2.5 if len(t) < 20 else 1.5)
     for title, (across, up) in _VIEWS.items():
         axes = place(figure, left, 2.55 - scale * spans[up], scale * spans[across], scale * spans[up])
         left += scale * spans[across] + 0.52

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from bids_m2gi.cohort import kind_of
 from bids_m2gi.report.drawing import INK, colour_bar, colours, drawn, panels, short
 
+N_MODULES = 7
 MAX_CELLS = 350
 """Along a side. A larger matrix is averaged in blocks, which a page's pixels would do anyway."""
 
@@ -47,12 +48,27 @@ class Matrix:
 
 
 def order_of(names: Sequence[str], regions: pd.DataFrame | None = None, noun: str = "Region") -> Order:
-    """By the `network` column of `regions` (indexed by name) where there is one, and otherwise as they come."""
+    """By the `network` and any `place` of `regions` (indexed by name), and without those as they come."""
     if regions is None or "network" not in regions or regions["network"].isna().all():
         return Order(np.arange(len(names)), names, noun=noun)
     networks = regions["network"].reindex(names).fillna("other").to_numpy(str)
     rows = np.argsort(networks, kind="stable")
+    if "place" in regions:
+        rows = np.argsort(regions["place"].reindex(names).to_numpy(float), kind="stable")
     return Order(rows, [names[row] for row in rows], [(name, len(list(run))) for name, run in groupby(networks[rows])])
+
+
+def modules(names: Sequence[str], mean: np.ndarray) -> pd.DataFrame:
+    """For `order_of`, where an atlas names no networks: Ward's clusters of a mean correlation matrix's rows."""
+    from scipy.cluster import hierarchy
+
+    profiles = np.nan_to_num(mean - np.eye(len(mean)))
+    profiles -= profiles.mean(axis=1, keepdims=True)
+    tree = hierarchy.ward(profiles / np.linalg.norm(profiles, axis=1, keepdims=True).clip(1e-12))
+    leaves = hierarchy.leaves_list(tree)
+    numbers = 1 + pd.factorize(hierarchy.fcluster(tree, N_MODULES, "maxclust")[leaves])[0]
+    columns = {"network": [f"module {number}" for number in numbers], "place": range(len(leaves))}
+    return pd.DataFrame(columns, index=[names[leaf] for leaf in leaves])
 
 
 def _reach(matrices: Sequence[np.ndarray]) -> float:
@@ -101,7 +117,7 @@ def _label(axes: Axes, order: Order) -> None:
             (end - count / 2, name) for end, (name, count) in zip(ends, order.blocks, strict=True) if count > size / 25
         ]
         axes.set_yticks([at for at, _ in wide], [short(name, 13) for _, name in wide], size=5.5)
-    elif size <= 16:
+    elif size * 5.5 <= axes.bbox.height * 0.72:  # the names fit, in points
         axes.set_yticks(range(1, size + 1), [short(name, 13) for name in order.names], size=5.5)
     else:
         axes.set_ylabel(order.noun)

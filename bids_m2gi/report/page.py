@@ -25,7 +25,9 @@ def number(value: object) -> str:
     if not isinstance(value, Real) or isinstance(value, bool):
         return str(value)
     size = float(value)
-    text = f"{size:,.0f}" if size.is_integer() or abs(size) >= 100 else f"{size:.3g}"
+    text = (
+        f"{size:,.0f}" if size.is_integer() or abs(size) >= 100 else f"{size:{'#' * (abs(size) >= 0.1)}.3g}".rstrip(".")
+    )
     return text.replace("-", "−", text.startswith("-"))
 
 

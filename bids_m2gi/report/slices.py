@@ -44,7 +44,7 @@ def mosaic(cuts: Sequence[Sequence[tuple[int, float]]], box: np.ndarray, step: f
             tile[..., up] = (centre[up] + step * ((height - side // 9) / 2 - np.arange(height)))[:, None]
             tiles.append(tile)
             name = f"{'xyz'[axis]} = {position:.0f}".replace("-", "−") * named
-            labels.append((left + width / 2, foot - side / 40, f"L\u2003\u2003{name}\u2003\u2003R" if axis else name))
+            labels.append((left + width / 2, foot - side / 40, f"L\u2003{name}\u2003R" if axis else name))
             left += width
         rows.append(np.pad(np.concatenate(tiles, axis=1), margins, constant_values=NOWHERE))
     return Mosaic(np.concatenate(rows), labels)
@@ -78,31 +78,23 @@ def picture(
         axes.text(column, row, text, color=ink, size=6.5, ha="center")
 
 
-def _sheet(pixels: np.ndarray, layout: Mosaic, key: Mapping[str, Mapping]) -> tuple[Figure, Axes]:
-    head, height = legend_height(len(key)), WIDTH * pixels.shape[0] / pixels.shape[1]
-    figure = Figure((WIDTH, head + height))
-    axes = place(figure, 0, head, WIDTH, height)
-    picture(axes, (255 * pixels).astype(np.uint8), layout.labels)
-    legend(figure, key)
-    return figure, axes
+def edge(mask: np.ndarray) -> np.ndarray:
+    """A flat mask's outermost pixels."""
+    padded = np.pad(mask, 1)
+    return mask & ~(padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:])
 
 
 @drawn
-def tinted(layout: Mosaic, background: np.ndarray, areas: Mapping[str, tuple[np.ndarray, str]]) -> Figure:
+def tinted(
+    layout: Mosaic, background: np.ndarray, areas: Mapping[str, tuple[np.ndarray, str]], opacity: float = 0.6
+) -> Figure:
     """Masks in their colours over a grey image. All are sampled at the mosaic's points."""
     base = grey(background)[..., None]
     pixels = base.repeat(3, axis=2)
     for mask, colour in areas.values():
-        pixels[mask] = 0.4 * base[mask] + 0.6 * np.array(to_rgb(colour))
-    return _sheet(pixels, layout, {name: {"color": colour, "lw": 6} for name, (_, colour) in areas.items()})[0]
-
-
-@drawn
-def outlined(layout: Mosaic, background: np.ndarray, outlines: Mapping[str, tuple[np.ndarray, str]]) -> Figure:
-    """The edges of masks over a grey image."""
-    key = {name: {"color": colour} for name, (_, colour) in outlines.items()}
-    figure, axes = _sheet(grey(background)[..., None].repeat(3, axis=2), layout, key)
-    for mask, colour in outlines.values():
-        if mask.any() and not mask.all():
-            axes.contour(mask.astype(np.float32), [0.5], colors=[colour], linewidths=0.45)
+        pixels[mask] = (1 - opacity) * base[mask] + opacity * np.array(to_rgb(colour))
+    head, height = legend_height(len(areas)), WIDTH * pixels.shape[0] / pixels.shape[1]
+    figure = Figure((WIDTH, head + height))
+    picture(place(figure, 0, head, WIDTH, height), (255 * pixels).astype(np.uint8), layout.labels)
+    legend(figure, {name: {"color": colour, "linewidth": 5} for name, (_, colour) in areas.items()})
     return figure

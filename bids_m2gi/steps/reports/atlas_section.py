@@ -12,7 +12,7 @@ from bids_m2gi.dataset.learnt import SUMMARY, read_learnt
 from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.report.blocks import Block, Choice, Fact, Heading, Notice, Text
 from bids_m2gi.report.charts import Panel, curves, spread
-from bids_m2gi.report.drawing import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, styles
+from bids_m2gi.report.drawing import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY
 from bids_m2gi.report.explorer import METHODS
 from bids_m2gi.steps.reports import atlas_pictures
 from bids_m2gi.steps.reports.comparison_section import PAPER_METRICS, one_stat
@@ -23,17 +23,17 @@ _K = "Parcels (k)"
 _SERIES = {**METHODS, "random": "Random parcels", "coordinates": "Coordinates only"}
 _KEY = {
     "K-means": {"color": BLUE, "marker": "o"},
-    "Ward": {"color": ORANGE, "marker": "s"},
-    "Random parcels": {"color": GREY, "linestyle": "--", "marker": ".", "linewidth": 0.9},
+    "Ward": {"color": ORANGE, "marker": "s", "markerfacecolor": "none", "markersize": 4.5, "linestyle": "--"},
+    "Random parcels": {"color": GREY, "linestyle": "-.", "marker": ".", "linewidth": 0.9},
     "Coordinates only": {"color": INK, "linestyle": ":", "marker": "+", "linewidth": 0.9},
 }
 _SCORES = {
-    "dice_pairs": ("a  Reproducibility", "Dice coefficient"),
-    "ari": ("b  Reproducibility", "Adjusted Rand index"),
-    "homogeneity": ("c  Homogeneity", "Mean r in a parcel"),
-    "silhouette": ("d  Separation", "Silhouette"),
-    "heldout_homogeneity": ("e  Homogeneity, held out", "Mean r in a parcel"),
-    "heldout_silhouette": ("f  Separation, held out", "Silhouette"),
+    "dice_pairs": ("Reproducibility", "Dice coefficient"),
+    "ari": ("Reproducibility", "Adjusted Rand index"),
+    "homogeneity": ("Homogeneity", "Mean r in a parcel"),
+    "silhouette": ("Separation", "Silhouette"),
+    "heldout_homogeneity": ("Homogeneity, held out", "Mean r in a parcel"),
+    "heldout_silhouette": ("Separation, held out", "Silhouette"),
 }
 _SHAPES = {
     "symmetry": "ARI with the mirror image",
@@ -106,19 +106,19 @@ def _named(rows: pd.DataFrame) -> pd.DataFrame:
 def _evaluation(found: Findings, learnt: Mapping[str, Any], scores: pd.DataFrame, cohort: str) -> Iterator[Block]:
     own = scores[(scores["cohort"] == cohort) & scores["k"].notna()]
     own = _named(spread(own[~own["atlas"].str.contains(r"Ward\d+Random$", na=True)]))
+    scored = [metric for metric in _SCORES if (own["metric"] == metric).any()]
     shown = [
-        Panel(title, rows, label, _K, empty="The cohort was not split into halves")
-        for metric, (title, label) in _SCORES.items()
-        if len(rows := own[own["metric"] == metric]) or not metric.startswith("heldout")
+        Panel(f"{letter}\u2002{_SCORES[metric][0]}", own[own["metric"] == metric], _SCORES[metric][1], _K)
+        for letter, metric in zip("abcdef", scored, strict=False)
     ]
+    if "ari" not in scored:
+        yield Notice("Reproducibility and held-out scores need splits into halves, and this cohort has none.")
     reading = (
-        "Higher is better; bands and bars are one SD, over the splits in a and b and over the subjects elsewhere. "
+        "Higher is better; bands and bars are one SD, over the splits for reproducibility, else over the subjects. "
         "Homogeneity rises as parcels shrink, so read it against the two floors (random parcels of K-means' sizes, and "
         "coordinates alone), and against reference atlases only at their own k. After Figure 3 of Qu et al. (2020)."
     )
-    yield found.figure(
-        f"cohort-{cohort}_desc-scores", curves(shown, _key(learnt)), "Reproducibility and homogeneity", reading
-    )
+    yield found.figure(f"cohort-{cohort}_desc-scores", curves(shown, _key(learnt)), "Scores of the atlases", reading)
     yield from _evidence(found, cohort, learnt["recommended"][cohort])
     yield from _properties(found, learnt, cohort)
 
@@ -156,7 +156,7 @@ def _properties(found: Findings, learnt: Mapping[str, Any], cohort: str) -> Iter
     own = one_stat(properties[(properties["cohort"] == cohort) & properties["atlas"].isin(series)])
     own = spread(own.assign(series=own["atlas"].map(series), at=own["n_nodes"]), "mean")
     shown = [
-        Panel(f"{letter}  {title}", own[own["metric"] == metric], label, _K, empty="Undefined in every graph")
+        Panel(f"{letter}\u2002{title}", own[own["metric"] == metric], label, _K, empty="Undefined in every graph")
         for letter, (metric, (title, label)) in zip("abcd", PAPER_METRICS.items(), strict=True)
     ]
     reading = (
@@ -179,4 +179,4 @@ def _shapes(found: Findings, scores: pd.DataFrame) -> Iterator[Block]:
     )
     if prefix:
         reading += " Each group's atlases were learnt from equally many subjects; bands are one SD over the draws."
-    yield found.figure("desc-shapes", curves(shown, styles(found.groups), 3), "Symmetry and fragmentation", reading)
+    yield found.figure("desc-shapes", curves(shown, found.key, 3), "Symmetry and fragmentation", reading)

@@ -9,14 +9,14 @@ import pandas as pd
 
 from bids_m2gi.cohort import modality_of
 from bids_m2gi.dataset.learnt import recommended_atlas
-from bids_m2gi.dataset.naming import as_label, group_file, is_mni, stem, view_entities
+from bids_m2gi.dataset.naming import group_file, is_mni, stem, view_entities
 from bids_m2gi.report.blocks import Block, Choice, Notice
 from bids_m2gi.report.glass import edges_on_brain
-from bids_m2gi.report.matrices import Matrix, matrices, scale_of, signed_scale
+from bids_m2gi.report.matrices import Matrix, Order, matrices, scale_of, signed_scale
 from bids_m2gi.steps.averages import average_file
 from bids_m2gi.steps.reports.atlas_pictures import coarse_template
 from bids_m2gi.steps.reports.findings import MAX_GROUPS, Findings, first_views
-from bids_m2gi.steps.reports.shelf import ALPHA, table, view_name
+from bids_m2gi.steps.reports.shelf import ALPHA, group_of, table, view_name
 
 MAX_EDGES = 150
 _EDGES = {
@@ -46,6 +46,9 @@ def blocks(found: Findings) -> Iterator[Block]:
     differing = (
         set() if summary is None else set(summary["view"][(summary["n_fdr"] > 0) | (summary["p_component"] <= ALPHA)])
     )
+    if summary is not None:
+        others = summary[summary["view"].isin(differing - set(views))]
+        views += others.nlargest(1, "n_fdr")["view"].tolist()  # the other learnt atlas that shows the most
     views, remarks = first_views(sorted(views, key=lambda view: view not in differing))
     options = {view_name(view): [*_averages(found, view), *_edges(found, view, view in differing)] for view in views}
     yield Choice("View", {name: shown for name, shown in options.items() if shown})
@@ -55,7 +58,7 @@ def blocks(found: Findings) -> Iterator[Block]:
             f"The edges that pass a false discovery rate of {ALPHA}, and the network-based statistic, in each view."
         )
         files = group_file("edge_summary.tsv"), group_file("components.tsv")
-        yield table("Tests of the edges", reading, summary, _SUMMARY, *files, most=60)
+        yield table("Tests of the edges", reading, summary, _SUMMARY, *files, most=60, folded=len(summary) > 10)
 
 
 def _averages(found: Findings, view: str) -> Iterator[Block]:
@@ -64,7 +67,11 @@ def _averages(found: Findings, view: str) -> Iterator[Block]:
         return
     shown = found.side_by_side(own, found.order(view, names), scale_of(view, list(own.values())))
     mean = "Fisher average" if modality_of(view) == "functional" else "mean"
-    reading = f"Each cohort's {mean} of every edge, with regions in network order where the atlas names networks."
+    reading = f"Each cohort's {mean} of every edge."
+    if shown[0].order.blocks:
+        reading += (
+            " Regions are ordered by the atlas's networks or, if it names none, by clusters of everyone's average."
+        )
     if len(shown) > len(own):
         reading += " In a difference, red edges are higher in the first group; it is not adjusted or tested."
     svg = matrices(shown, 3 if len(shown) > 1 else 2)
@@ -85,29 +92,32 @@ def _edges(found: Findings, view: str, differs: bool) -> Iterator[Block]:
     edges = edges[(edges["q"] <= ALPHA) | (edges["p_component"] <= ALPHA)]
     edges = edges.sort_values("t", key=lambda t: -t.abs(), kind="stable")
     for contrast in sorted(edges["contrast"].unique())[: MAX_GROUPS - 1]:
-        yield _edge_figure(found, view, names, edges[edges["contrast"] == contrast], contrast)
+        yield from _edge_figures(found, view, names, edges[edges["contrast"] == contrast], contrast)
     reading = "Strongest first. Differences are adjusted, in Fisher's z for correlations."
     yield table("Edges that differ", reading, edges, _EDGES, file, most=50, folded=True)
 
 
-def _edge_figure(found: Findings, view: str, names: list[str], edges: pd.DataFrame, contrast: str) -> Block:
+def _edge_figures(found: Findings, view: str, names: list[str], edges: pd.DataFrame, contrast: str) -> Iterator[Block]:
+    """The edges on a brain, where the regions' places are known, and as a matrix."""
     regions = found.study.regions(view)
     centres = (pd.DataFrame() if regions is None else regions).reindex(index=names, columns=["x", "y", "z"])
     ends = np.column_stack([pd.Index(names).get_indexer(edges[end]) for end in ("node_1", "node_2")])
     t, points = edges["t"].to_numpy(), centres.to_numpy(float)
-    reading = f"The edges that pass the false discovery rate or lie in a significant connected set ({len(edges):,})"
+    name, title = f"cohort-{group_of(contrast)}_{stem(view_entities(view))}", f"{view_name(view)}, {contrast}"
+    which = f"The edges that pass the false discovery rate or lie in a significant connected set ({len(edges):,})"
     placed = np.flatnonzero(np.isfinite(points[ends]).all(axis=(1, 2)))[:MAX_EDGES]
+    reading = f"{which}, by their t. Red edges are higher in the first group."
     if len(placed) and is_mni(found.study.space or ""):
         brain = coarse_template()
         svg = edges_on_brain(points[ends[placed]], t[placed], points, brain.data, brain.grid.affine)
-        reading += f", of which the strongest {len(placed)} are drawn" * (len(placed) < len(edges))
-        reading += (
-            ". Thicker lines have a larger t. A region stands at its centre, so a bilateral one is near the midline."
-        )
+        which += f", of which the strongest {len(placed)} are drawn" * (len(placed) < len(edges))
+        which += ". Thicker lines have a larger t. A region is at its centre, so a bilateral one is near the midline."
+        yield found.figure(f"{name}_desc-brain", svg, f"Edges that differ, on the brain: {title}", which)
     else:
-        values = np.zeros((len(names), len(names)))
-        values[tuple(ends.T)] = values[tuple(ends.T[::-1])] = t
-        svg = matrices([Matrix(contrast, values, found.order(view, names), signed_scale([values], "t"))], 2)
-        reading += "; red ones are higher in the first group. The regions' places in MNI space are not known, so no brain is drawn."
-    name = f"cohort-{as_label(contrast.partition(' - ')[0])}_{stem(view_entities(view))}_desc-edges"
-    return found.figure(name, svg, f"Edges that differ: {view_name(view)}, {contrast}", reading)
+        reading += " No brain is drawn, because the regions' places in MNI space are not known."
+    values = np.zeros((len(names), len(names)))
+    values[tuple(ends.T)] = values[tuple(ends.T[::-1])] = t
+    involved = [row for row in found.order(view, names).rows if values[row].any()]
+    order = Order(np.array(involved), [names[row] for row in involved], noun="Region with such an edge")
+    svg = matrices([Matrix(contrast, values, order, signed_scale([values], "t"))], 2)
+    yield found.figure(f"{name}_desc-edges", svg, f"Edges that differ: {title}", reading)

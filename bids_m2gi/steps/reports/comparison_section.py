@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from bids_m2gi.dataset.learnt import recommended_atlas
-from bids_m2gi.dataset.naming import as_label, group_file, view_entities
+from bids_m2gi.dataset.naming import group_file, view_entities
 from bids_m2gi.errors import listing
 from bids_m2gi.report.blocks import Block, Choice, Fact, Notice, Text
 from bids_m2gi.report.charts import Panel, dots, spread
 from bids_m2gi.report.drawing import styles
 from bids_m2gi.report.page import counted, number
 from bids_m2gi.steps.reports.findings import MAX_GROUPS, Findings, evenly
-from bids_m2gi.steps.reports.shelf import ALPHA, table, view_name, words
+from bids_m2gi.steps.reports.shelf import ALPHA, group_of, table, view_name, words
 
 PAPER_METRICS = {
     "mean_strength": ("Nodal degree", "Mean strength"),
@@ -64,8 +64,9 @@ def fact(found: Findings) -> Fact:
     if (components := found.table("components")) is not None:
         total = (components["p_corrected"] <= ALPHA).sum()
         counts[f"connected {'set' if total == 1 else 'sets'} of edges (NBS)"] = total
-    answer = "Some survive correction" if any(counts.values()) else "None survives correction"
-    return Fact(question, answer, "; ".join(f"{n:,} {what}" for what, n in counts.items()) + ".", section="comparison")
+    answer = "Found" if any(counts.values()) else "None found"
+    detail = "; ".join(f"{count:,} {what}" for what, count in counts.items())
+    return Fact(question, answer, f"After correction: {detail}.", section="comparison")
 
 
 def _tests_table(title: str, reading: str, tests: pd.DataFrame, most: int, folded: bool = False) -> Block:
@@ -87,6 +88,18 @@ def survivors(found: Findings) -> Iterator[Block]:
         reading = "By the network-based statistic. The p-value speaks for a set as a whole, not for any one edge."
         rows = kept.sort_values(["p_corrected", "n_edges"], ascending=[True, False], kind="stable")
         yield table("Connected sets of edges that differ", reading, rows, columns, group_file("components.tsv"))
+    edges = found.table("edge_summary")
+    if edges is not None and len(kept := edges[edges["n_fdr"] > 0]):
+        columns = {"view": "View", "contrast": "Contrast", "n_fdr": "Edges that differ", "n_edges": "Edges tested"}
+        reading = f"At a false discovery rate of {ALPHA}, which is a weaker guarantee than a family-wise one."
+        yield table(
+            "Views in which single edges differ",
+            reading,
+            kept,
+            columns,
+            group_file("edge_summary.tsv"),
+            folded=len(kept) > 4,
+        )
 
 
 def blocks(found: Findings) -> Iterator[Block]:
@@ -113,7 +126,7 @@ def _design(found: Findings, n_tests: int) -> Text:
 
 
 def _contrast(found: Findings, tests: pd.DataFrame, contrast: str) -> Iterator[Block]:
-    whole, group = tests[tests["node"].isna()], contrast.partition(" - ")[0]
+    whole, group = tests[tests["node"].isna()], group_of(contrast)
     primary, paper = (whole[whole["analysis"] == analysis] for analysis in ("primary", "paper"))
     learnt = [view for view in primary["view"].unique() if view not in found.study.views("brain")]
     best = recommended_atlas(found.root)
@@ -129,7 +142,7 @@ def _contrast(found: Findings, tests: pd.DataFrame, contrast: str) -> Iterator[B
         "corrected. Stars mark a corrected p of at most 0.05 (*), 0.01 (**) and 0.001 (***)."
     )
     if len(rows):
-        name = f"cohort-{as_label(group)}_desc-effects"
+        name = f"cohort-{group}_desc-effects"
         yield found.figure(name, dots(shown, styles([contrast])), f"Whole-graph metrics, {contrast}", reading)
     if len(paper):
         yield _paper(found, one_stat(paper), group)
@@ -152,10 +165,7 @@ def _paper(found: Findings, tests: pd.DataFrame, group: str) -> Block:
         "t-tests that are neither adjusted nor corrected, on atlases that favour one group, so they are no findings. "
         "After Figure 5 of Qu et al. (2020)."
     )
-    key = {name: style for name, style in styles(sorted({*found.groups, group})).items() if name in sides}
-    return found.figure(
-        f"cohort-{as_label(group)}_desc-paper", dots(shown, key), "The glaucoma paper's analysis", reading
-    )
+    return found.figure(f"cohort-{group}_desc-paper", dots(shown, found.key), "The glaucoma paper's analysis", reading)
 
 
 def _properties(found: Findings) -> Iterator[Block]:
@@ -166,4 +176,4 @@ def _properties(found: Findings) -> Iterator[Block]:
     rows = own.assign(cell=cells).pivot(index=["view", "cohort"], columns="metric", values="cell").reset_index()
     columns = {"view": "View", "cohort": "Cohort", **{name: words(name) for name in PAPER_METRICS}}
     file, folded = group_file("network_properties.tsv"), found.has(FILE)
-    yield table("Whole-graph metrics", "Mean ± SD over the subjects.", rows, columns, file, most=60, folded=folded)
+    yield table("Each cohort's metrics", "Mean ± SD over the subjects.", rows, columns, file, most=60, folded=folded)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.cohort import EVERYONE
+from bids_m2gi.cohort import EVERYONE, modality_of
 from bids_m2gi.config import GROUP_STEPS
 from bids_m2gi.dataset.files import read_json
 from bids_m2gi.dataset.matrices import read_stored_matrix
@@ -19,11 +19,14 @@ from bids_m2gi.dataset.records import Record
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.errors import listing
 from bids_m2gi.report.blocks import Fact, Notice
-from bids_m2gi.report.matrices import Matrix, Order, Scale, order_of, signed_scale
+from bids_m2gi.report.drawing import styles
+from bids_m2gi.report.matrices import Matrix, Order, Scale, modules, order_of, signed_scale
+from bids_m2gi.steps.averages import average_file
 from bids_m2gi.steps.reports.shelf import Shelf, sentence
 
 MAX_GROUPS = 6
 MAX_VIEWS = 8
+_MANY_REGIONS = 50
 
 
 class Findings(Shelf):
@@ -48,6 +51,10 @@ class Findings(Shelf):
 
     @cached_property
     def _tables(self) -> dict[str, pd.DataFrame]:
+        return {}
+
+    @cached_property
+    def _regions(self) -> dict[str, pd.DataFrame | None]:
         return {}
 
     def has(self, file: Path | str) -> bool:
@@ -85,7 +92,8 @@ class Findings(Shelf):
         answer = {"bad": "Failed", "warning": "Out of date"}.get(
             notice.tone, "Skipped" if self.records[step] else "Not run"
         )
-        return Fact(question, answer, sentence(notice.text.partition(": ")[2], capital=True), notice.tone, section)
+        cause = notice.text.partition(": ")[2] if notice.tone == "plain" else "the reason is at the top of the page"
+        return Fact(question, answer, sentence(cause, capital=True), notice.tone, section)
 
     def notes(self, step: str) -> Iterator[Notice]:
         """What a step remarked on, other than the machine that it ran on."""
@@ -110,12 +118,25 @@ class Findings(Shelf):
         """Those of a control: everyone first."""
         return list(dict.fromkeys([EVERYONE, *self.groups]))
 
+    @property
+    def key(self) -> dict[str, dict[str, Any]]:
+        """Each cohort's colour and marker, the same in every figure."""
+        return styles(list(self.study.cohorts) if self.reference else [EVERYONE])
+
     def pages(self, subjects: Iterable[str]) -> dict[str, str]:
         """The pages of those of these subjects who have one."""
         return {subject: f"{subject}.html" for subject in subjects if (self.root / f"{subject}.html").exists()}
 
     def order(self, view: str, names: Sequence[str]) -> Order:
-        return order_of(names, self.study.regions(view) if view in self.study.networks else None)
+        """By the atlas's networks; or else, for a large functional view, by the modules of everyone's average."""
+        if view not in self._regions:
+            regions = self.study.regions(view) if view in self.study.networks else None
+            unnamed = regions is None or "network" not in regions or regions["network"].isna().all()
+            if unnamed and len(names) >= _MANY_REGIONS and modality_of(view) == "functional":
+                stored, mean = self.matrices({EVERYONE: average_file(EVERYONE, view)})
+                regions = modules(stored, mean[EVERYONE]) if mean else None
+            self._regions[view] = regions
+        return order_of(names, self._regions[view])
 
     def matrices(self, files: Mapping[str, Path]) -> tuple[list[str], dict[str, np.ndarray]]:
         """The regions, and the matrices of those of these files that are current."""

@@ -10,7 +10,7 @@ import pandas as pd
 from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.dataset.naming import group_file, view_entities
 from bids_m2gi.report.blocks import Block, Fact, Notice
-from bids_m2gi.report.charts import Panel, curves, spread, strips
+from bids_m2gi.report.charts import Panel, curves, strips
 from bids_m2gi.report.drawing import styles
 from bids_m2gi.report.page import number
 from bids_m2gi.steps.reports.findings import Findings, first_views
@@ -49,7 +49,11 @@ def fact(found: Findings) -> Fact:
     if motion.empty:
         return Fact("Head motion", "Not known", _UNKNOWN, section="motion")
     differs = groups is not None and (groups["p"] < ALPHA).any()
-    detail = f"The median of the subjects' mean FD; the highest is {number(motion.max())} mm."
+    detail = (
+        "Mean framewise displacement"
+        + f" of the median subject; the highest is {number(motion.max())} mm" * (len(motion) > 1)
+        + "."
+    )
     if groups is not None:
         detail += " The groups differ in it." if differs else " No difference between the groups was found."
     return Fact("Head motion", f"{number(motion.median())} mm", detail, "warning" if differs else "plain", "motion")
@@ -60,7 +64,10 @@ def blocks(found: Findings) -> Iterator[Block]:
     if motion.empty:
         yield Notice(f"{_UNKNOWN} Add a column mean_fd to the participants' table to have it checked.")
         return
-    reading = "Each dot is a subject, and the lines are quartiles. A group that moves more can seem to differ in its networks."
+    if len(motion) == 1:
+        yield Notice(f"One subject's motion is known, with a mean FD of {number(motion['value'].iloc[0])} mm.")
+        return
+    reading = "Dots are subjects, and lines quartiles. A group that moves more can seem to differ in its networks."
     svg = strips([Panel("", motion, "Mean FD (mm)")], 2 if motion["series"].nunique() < 6 else 1)
     yield found.figure("desc-motion", svg, "Head motion", reading)
     if (groups := found.table("motion")) is not None:
@@ -82,9 +89,9 @@ def _qcfc(found: Findings, summary: pd.DataFrame) -> Iterator[Block]:
         counts, bounds = np.histogram(edges["r"], 50, (-1, 1))
         middles, share = (bounds[1:] + bounds[:-1]) / 2, counts / max(len(edges), 1)
         densities.append(pd.DataFrame({"series": view_name(view), "at": middles, "value": share}))
-        by_distance = edges.groupby(edges["distance"] // 15 * 15 + 7.5)["r"].agg(["mean", "std", "size"])
-        trend = spread(by_distance[by_distance["size"] >= 10], "mean", "std")
-        trends.append(trend.assign(series=view_name(view), at=trend.index))
+        by_distance = edges.groupby(edges["distance"] // 15 * 15 + 7.5)["r"].agg(["mean", "size"])
+        trend = by_distance[by_distance["size"] >= 10]
+        trends.append(trend.assign(series=view_name(view), at=trend.index, value=trend["mean"]))
     r = "r of an edge with mean FD"
     shown = [
         Panel("QC-FC", pd.concat(densities), "Share of edges", r, chosen=0),
@@ -94,7 +101,7 @@ def _qcfc(found: Findings, summary: pd.DataFrame) -> Iterator[Block]:
     ]
     reading = (
         "Each edge's correlation with head motion across the subjects. Clean data centre on 0, and do not fall with "
-        "distance (mean and SD of the edges). Few subjects widen the curve by chance."
+        "distance (the mean of the edges in steps of 15 mm). Few subjects widen the curve by chance."
     )
     svg = curves(shown, styles([view_name(view) for view in views]))
     yield found.figure("desc-qcfc", svg, "Motion left in the networks", reading)

@@ -16,12 +16,13 @@ from bids_m2gi.dataset.naming import sidecar_of, subject_file, without
 from bids_m2gi.dataset.preprocessed import FOLDER, SPACE, anat_file
 from bids_m2gi.dataset.subjects import StoredRun, SubjectIndex
 from bids_m2gi.report.blocks import Block, Choice, Notice, Table
-from bids_m2gi.report.drawing import ORANGE, SKY
-from bids_m2gi.report.slices import mosaic, outlined
+from bids_m2gi.report.drawing import BLUE, ORANGE
+from bids_m2gi.report.slices import Mosaic, edge, mosaic, tinted
 from bids_m2gi.steps.reports.shelf import Shelf, run_name, table
 from bids_m2gi.steps.reports.voxels import BRAIN_LEVEL, TEMPLATE_BOX, at, box_of, cuts_through
 
 _MEASURES = {"name": "Measure", "Value": "Value", "Lowest": "At least", "Highest": "At most", "Description": "Meaning"}
+_WHITE = 2  # in dseg
 _FOLLOWING = "The orange line should follow the brain's edge, and the blue one the border of grey and white matter."
 
 
@@ -62,21 +63,23 @@ def _upright(path: Path) -> Volume:
     return Volume(volume.data, Grid(volume.grid.shape, np.diag([*volume.grid.zooms, 1])))
 
 
+def _outlined(layout: Mosaic, image: Volume, brain: np.ndarray, white: np.ndarray) -> str:
+    outlines = {"Brain mask": (edge(brain), ORANGE), "White matter": (edge(white), BLUE)}
+    return tinted(layout, at(image, layout.points), outlines, opacity=1)
+
+
 def _over_own(image: Volume, tissues: Volume) -> str:
     box = box_of(tissues)
     layout = mosaic(cuts_through(box), box, 1, named=False)
     labels = at(tissues, layout.points)
-    outlines = {"Brain mask": (labels > 0, ORANGE), "White matter": (labels == 2, SKY)}
-    return outlined(layout, at(image, layout.points), outlines)
+    return _outlined(layout, image, labels > 0, labels == _WHITE)
 
 
 def _over_template(image: Volume) -> str:
     layout = mosaic(cuts_through(TEMPLATE_BOX), TEMPLATE_BOX, 1)
-    outlines = {
-        "The template's brain": (at(template(), layout.points) > BRAIN_LEVEL, ORANGE),
-        "The template's white matter": (at(template("wm"), layout.points) > 127, SKY),
-    }
-    return outlined(layout, at(image, layout.points), outlines)
+    return _outlined(
+        layout, image, at(template(), layout.points) > BRAIN_LEVEL, at(template("wm"), layout.points) > 127
+    )
 
 
 def _measures(shelf: Shelf, sidecar: Path, what: str) -> Table:

@@ -84,6 +84,11 @@ def subject_records(records: Records, subject: str) -> list[Record]:
     return [*raw, *runs, *filter(None, [networks])]
 
 
+def group_of(contrast: str) -> str:
+    """The label of the first group in `POAG - HC`."""
+    return contrast.partition(" - ")[0]
+
+
 def words(name: str) -> str:
     """`small_world` as `Small world`."""
     return name.replace("_", " ").capitalize()

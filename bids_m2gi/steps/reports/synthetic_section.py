@@ -11,7 +11,6 @@ import pandas as pd
 from bids_m2gi.dataset.matrices import read_stored_matrix
 from bids_m2gi.dataset.naming import group_file, stem, view_entities
 from bids_m2gi.dataset.subjects import index_file, read_index
-from bids_m2gi.errors import listing
 from bids_m2gi.report.blocks import Block, Choice, Fact
 from bids_m2gi.report.charts import Panel, dots
 from bids_m2gi.report.drawing import BLUE, GREY, ORANGE
@@ -47,8 +46,10 @@ def fact(found: Findings) -> Fact:
         detail = f"In {len(failed)} of {len(verdicts)} views: {'; '.join(map(view_name, failed['view']))}."
         return Fact(question, "Failed their checks", detail, "bad", "synthetic")
     if verdicts.empty or verdicts["value"].isna().any():
-        notes = verdicts["note"][verdicts["value"].isna()].dropna().unique()
-        return Fact(question, "No verdict", sentence(listing(notes, 1), capital=True), section="synthetic")
+        own = scores[(scores["source"] == "synthetic") & scores["metric"].isin(_SCORES)]
+        causes = own["note"][own["value"].isna()].dropna()
+        detail = f"Some scores are n/a. {sentence(causes.iloc[0], capital=True) if len(causes) else ''}"
+        return Fact(question, "No verdict", detail, section="synthetic")
     detail = "Valid, as varied as real ones, new, and hard to tell from held-out subjects, in every view."
     return Fact(question, "Passed their checks", detail, "good", "synthetic")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from bids_m2gi.cohort import EVERYONE
-from bids_m2gi.dataset.naming import as_label, group_file, stem, view_entities
+from bids_m2gi.dataset.naming import group_file, stem, view_entities
 from bids_m2gi.report.blocks import Block, Choice, Fact, Heading
 from bids_m2gi.report.charts import Panel, curves, dots, spread, strips
 from bids_m2gi.report.drawing import BLUE, ORANGE, styles
@@ -15,7 +15,7 @@ from bids_m2gi.report.matrices import matrices, order_of, scale_of, signed_scale
 from bids_m2gi.report.page import number
 from bids_m2gi.steps.reports.comparison_section import stars
 from bids_m2gi.steps.reports.findings import MAX_GROUPS, Findings, first_views
-from bids_m2gi.steps.reports.shelf import sentence, table, view_name, words
+from bids_m2gi.steps.reports.shelf import group_of, sentence, table, view_name, words
 
 _CBT = group_file("relmat.tsv", cohort=EVERYONE, stat="cbt")
 _LAYERS = {"Integrated": None, **{name.capitalize(): name for name in ("functional", "morphological", "structural")}}
@@ -34,6 +34,10 @@ _REGIONS = {
     "p": "p",
     "p_corrected": "Corrected p",
     "stability": "Stability",
+}
+_NODES = {
+    "pooling": "A node stands for a few regions of each view, listed below, and a weight of 1 is a typical edge.",
+    "paper": "The nodes and weights are the model's own, and have no unit.",
 }
 _TOP = 10
 
@@ -86,10 +90,7 @@ def _cbt(found: Findings, name: str, layer: str | None) -> Iterator[Block]:
     nodes, own = _cohorts(found, stat="cbt", desc=layer)
     if own:
         shown = found.side_by_side(own, order_of(nodes, noun="Node"), signed_scale(list(own.values()), "Weight"), True)
-        reading = (
-            "The median of the subjects' CBTs in each cohort. A node stands for a few regions of every view, which "
-            "the table below lists, and a weight of 1 is a typical edge."
-        )
+        reading = "The median of the subjects' CBTs in each cohort. " + _NODES[found.sidecar(_CBT.stem)["Model"]]
         title = "The connectional brain template" + f": {name.lower()} layer" * bool(layer)
         yield found.figure(f"stat-cbt_desc-{name.lower()}", matrices(shown, 3 if len(shown) > 1 else 2), title, reading)
 
@@ -144,6 +145,8 @@ def _training(found: Findings) -> Iterator[Block]:
     )
     if earlier:
         reading += f" The first {earlier} epochs train the autoencoders alone."
+    else:
+        reading += " Training starts from a least-squares fit, so the curves may be nearly flat."
     yield found.figure("desc-training", curves(shown, key, 3), "Training curves", reading)
 
 
@@ -220,7 +223,7 @@ def _region_figure(found: Findings, regions: pd.DataFrame, contrast: str) -> Blo
         "The regions whose edges differ most; a score of 1 is chance. Only those with a star (corrected p of at most "
         "0.05, 0.01 or 0.001) are findings: some regions top the list in any two groups."
     )
-    name = f"cohort-{as_label(contrast.partition(' - ')[0])}_desc-regions"
+    name = f"cohort-{group_of(contrast)}_desc-regions"
     svg = dots(shown, styles(list(rows["series"].unique())), staggered=False)
     return found.figure(name, svg, f"Regions that separate the groups, {contrast}", reading)
 

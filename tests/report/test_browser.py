@@ -1,0 +1,81 @@
+import json
+
+import nibabel as nib
+import numpy as np
+import pytest
+from builders import one, table
+
+pytest.importorskip("selenium")
+from selenium.webdriver import ActionChains
+from selenium.webdriver.support.ui import Select, WebDriverWait
+
+
+def css(browser, selector):
+    return browser.find_element("css selector", selector)
+
+
+def visit(browser, path, width=1200):
+    metrics = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+    browser.get_log("performance")
+    browser.get(path.as_uri())
+    if path.name == "group.html":
+        WebDriverWait(browser, 60).until(lambda _: css(browser, "#explorer").get_attribute("data-ready"))
+
+
+def move_to(browser, point):
+    script = (
+        "[...'xyz'].forEach((id, i) => Object.assign(document.getElementById(id), {value: arguments[i]}).oninput())"
+    )
+    browser.execute_script(script, *map(float, point))
+
+
+@pytest.mark.parametrize("name", ["group.html", "sub-01.html"])
+@pytest.mark.parametrize("width", [1200, 380])
+def test_a_page_opens_offline_without_errors_and_fits_the_window(browser, study, name, width):
+    visit(browser, study[1] / name, width)
+    events = (json.loads(entry["message"])["message"] for entry in browser.get_log("performance"))
+    asked = {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
+    assert {url for url in asked if not url.startswith("data:")} == {(study[1] / name).as_uri()}
+    assert browser.get_log("browser") == []
+    assert browser.execute_script("return [...document.images].every(image => image.naturalWidth > 0)")
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+
+
+def test_the_controls_change_what_is_shown(browser, study):
+    visit(browser, study[1] / "group.html")
+    drawn = set()
+    for k, method, layer in [("3", "K-means", "Parcels"), ("4", "Ward", "Parcels"), ("4", "Ward", "Stability")]:
+        for control, choice in {"#k": k, "#method": method, "#layer": layer}.items():
+            Select(css(browser, control)).select_by_visible_text(choice)
+        drawn.add(browser.execute_script("return document.querySelector('.cards canvas').toDataURL()"))
+        assert len(browser.find_elements("css selector", "#parcels tbody tr")) == int(k)
+    titles = [title.text for title in browser.find_elements("css selector", ".cards h4")]
+    assert len(drawn) == 3 and titles == ["POAGWard4", "HCWard4", "allWard4"]
+    Select(css(browser, "#averages select")).select_by_visible_text("Dosenbach160, Pearson")
+    assert "Average networks: Dosenbach160" in css(browser, "#averages").text
+    assert "Average networks: Brodmann" not in css(browser, "#averages").text
+    assert browser.get_log("browser") == []
+
+
+def test_the_viewer_agrees_with_the_atlas_file(browser, study):
+    visit(browser, study[1] / "group.html")
+    for control, choice in {"#k": "4", "#method": "K-means", "#cohort": "HC"}.items():
+        Select(css(browser, control)).select_by_visible_text(choice)
+    image, parcels = nib.load(one(study[1], "*HCKmeans4*dseg.nii.gz")), table(study[1], "*HCKmeans4*dseg.tsv")
+    labels = np.asarray(image.dataobj)
+    centre = """const [canvas, x, y] = [document.querySelectorAll('.planes canvas')[2], ...arguments];
+        return [...canvas.getContext('2d').getImageData(x * canvas.width, y * canvas.height, 1, 1).data]"""
+    for voxel in np.argwhere(labels)[::40]:
+        point, parcel = nib.affines.apply_affine(image.affine, voxel), parcels.iloc[labels[tuple(voxel)] - 1]
+        move_to(browser, point)
+        assert f"mm: {parcel['name']}," in css(browser, "#probe").text
+        shown = np.array(browser.execute_script(centre, (point[0] + 100) / 196, (96 - point[1]) / 232)[:3])
+        colour = np.array(list(bytes.fromhex(parcel.color[1:])))
+        assert np.allclose(shown / shown.max(), colour / colour.max(), atol=0.03)
+    browser.find_elements("css selector", "#parcels tbody tr")[2].click()
+    assert "mm: parcel3," in css(browser, "#probe").text
+    axial = css(browser, ".planes canvas:last-child")
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", axial)
+    ActionChains(browser).move_to_element_with_offset(axial, -60, -80).click().perform()
+    assert int(css(browser, "#x").get_attribute("value")) < -20 and "no parcel" in css(browser, "#probe").text

@@ -1,0 +1,96 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from bids_m2gi.dataset import backdrop
+from bids_m2gi.dataset.records import Record
+from bids_m2gi.report import atlases, matrices, slices
+from bids_m2gi.report.blocks import Choice, Figure, Page, Section
+from bids_m2gi.report.page import number, render
+from bids_m2gi.report.references import cite
+from bids_m2gi.steps.reports.methods import in_order, paragraph
+from bids_m2gi.steps.reports.voxels import BRAIN_LEVEL
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (np.nan, "n/a"),
+        (None, "n/a"),
+        (12345, "12,345"),
+        (-0.5, "−0.500"),
+        (0.05012, "0.0501"),
+        (99.99, "100"),
+        ("-1", "-1"),
+    ],
+)
+def test_numbers(value, text):
+    assert number(value) == text
+
+
+def test_the_backdrop_is_nilearns():
+    from nilearn import datasets
+
+    own, mask = backdrop.template(), datasets.load_mni152_brain_mask(1)
+    assert np.array_equal(own.grid.affine, mask.affine)
+    assert np.mean((own.data > BRAIN_LEVEL) != (np.asarray(mask.dataobj) > 0)) < 1e-3
+    assert np.allclose(backdrop.template("wm").data / 255, datasets.load_mni152_wm_template(1).dataobj, atol=0.01)
+
+
+def test_slices_have_left_on_the_left_and_the_front_on_top():
+    box = np.array([[-50.0] * 3, [50] * 3])
+    layout = slices.mosaic([[(2, 0)]], box, 1)
+    volume, affine = np.zeros((11, 11, 11), bool), np.diag([-10.0, 10, 10, 1])  # stored right to left
+    volume[9, 8, 5], affine[:3, 3] = True, [50, -50, -50]  # at (−40, 30, 0)
+    assert np.allclose(np.argwhere(slices.sample(volume, affine, layout.points)).mean(axis=0), [20, 10], atol=1)
+
+
+@pytest.mark.parametrize(
+    ("point", "quarter"),
+    [((-55, -20, 40), (0, 0)), ((55, -20, 40), (0, 1)), ((-6, -85, 3), (1, 0)), ((6, -85, 3), (1, 1))],
+)
+def test_a_patch_of_cortex_appears_in_its_own_view(point, quarter):
+    sheet = atlases.on_cortex(backdrop.hemisphere("left"), backdrop.hemisphere("right"), np.array([point]), 4)
+    places = np.argwhere(sheet.voxel) / sheet.voxel.shape
+    assert len(places) > 20 and tuple(np.median(places, axis=0) > 0.5) == quarter
+
+
+def test_regions_are_ordered_by_network_or_by_planted_modules():
+    regions = pd.DataFrame({"network": ["visual", "default", "visual"]}, index=list("abc"))
+    order = matrices.order_of(list("abcd"), regions)
+    assert order.names == list("bdac") and order.blocks == [("default", 1), ("other", 1), ("visual", 2)]
+    rng, names = np.random.default_rng(0), [f"r{index}" for index in range(70)]
+    planted = rng.permutation(70) % 7
+    mean = np.corrcoef(rng.normal(size=(7, 300))[planted] + rng.normal(size=(70, 300)))
+    order = matrices.order_of(names, matrices.modules(names, mean))
+    assert np.count_nonzero(np.diff(planted[order.rows])) == 6 and [size for _, size in order.blocks] == [10] * 7
+
+
+def test_a_thousand_nodes_make_a_small_figure():
+    values = np.random.default_rng(0).uniform(-1, 1, (1000, 1000))
+    values[3], names = np.nan, list(map(str, range(1000)))
+    scale = matrices.scale_of("Big_pearsoncorrelation", [values])
+    assert len(matrices.matrices([matrices.Matrix("Big", values, matrices.order_of(names), scale)])) < 500_000
+
+
+def test_a_page_past_its_limit_links_to_the_least_seen_figures():
+    options = {name: [Figure(name, "", f"<svg>{name * 50_000}</svg>", f"{name}.svg")] for name in "abc"}
+    html = render(Page("", "", [], [Section("one", "", [Choice("View", options)])]), max_bytes=125_000)
+    assert len(html.encode()) <= 125_000 and "aaaa" in html and "bbbb" in html and "cccc" not in html
+    assert 'href="c.svg"' in html
+
+
+def test_sentences_come_once_in_the_order_of_their_jobs():
+    first = Record("step/z", methods=["It kept 0.5 mm (Qu et al. 2020). It ran."])
+    second = Record("step/a", after={"step/z": ""}, methods=["It ran. 20 subjects passed."])
+    assert paragraph(in_order([second, first])) == "It kept 0.5 mm (Qu et al. 2020). It ran. 20 subjects passed."
+
+
+def test_a_work_is_cited_once_where_it_is_first_named():
+    text, works = cite(["Partial (Ledoit-Wolf shrinkage) on Power264.", "Power264 again (Qu et al., 2020)."])
+    assert text == [
+        "Partial (Ledoit-Wolf shrinkage; Ledoit and Wolf, 2004) on Power264 (Power et al., 2011).",
+        "Power264 again (Qu et al., 2020).",
+    ]
+    assert [work["year"] for work in works] == ["2004", "2011", "2020"]
+    assert "Ophthalmology & Visual Science" in works[2].reference
