@@ -9,10 +9,7 @@ warp     a known warp of a simulated head
 import argparse
 import json
 import os
-import subprocess
-import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,7 +18,7 @@ os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = "1"
 import nibabel as nib
 import numpy as np
 import pandas as pd
-import psutil
+from _measure import m2gi, print_table
 from nilearn.datasets import load_mni152_brain_mask
 from nilearn.glm.first_level import compute_regressor
 from scipy import ndimage, signal
@@ -41,8 +38,8 @@ LPS = np.diag([-1.0, -1, 1, 1])
 
 
 def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines), end="\n\n", flush=True)
+    print_table(header, rows)
+    print()
 
 
 def one(folder, pattern):
@@ -52,19 +49,6 @@ def one(folder, pattern):
 
 def pose(*values):
     return rigid(np.r_[values[:3], np.radians(values[3:])], np.zeros(3))
-
-
-def participant_level(raw, out, nprocs):
-    """Wall seconds, and the peak of the summed resident memory in GB."""
-    command = [sys.executable, "-m", "bids_m2gi", raw, out, "participant", "--nprocs", str(nprocs)]
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-        time.sleep(0.05)
-    assert process.returncode == 0
-    return time.perf_counter() - start, peak / 1e9
 
 
 def task_fit(folder, events):
@@ -82,9 +66,9 @@ def task_fit(folder, events):
 
 
 def subject(raw, out, options):
-    seconds, gigabytes = participant_level(raw, out, options.nprocs)
+    seconds, peak_mb, _ = m2gi(raw, out, "participant", "--nprocs", options.nprocs)
     made, events = out / "preprocessed", pd.read_csv(one(raw, "sub-*/func/*events.tsv"), sep="\t")
-    rows = [("Participant level", f"{seconds:.0f} s, {gigabytes:.1f} GB")]
+    rows = [("Participant level", f"{seconds:.0f} s, {peak_mb / 1024:.1f} GB")]
     for pattern in ("sub-*/anat/*space-*T1w.json", "sub-*/func/*_bold.json"):
         measures = json.loads(one(made, pattern).read_text())["RegistrationMeasures"]
         rows += [(name, measure["Value"]) for name, measure in measures.items()]
@@ -99,7 +83,7 @@ def subject(raw, out, options):
     rows += [("Task fit: mean r, share behind", task_fit(made, events))]
     rows += [("The same of forrest-mni", task_fit(raw.with_name("forrest-mni"), events))]
     if not options.quick:
-        participant_level(raw, out / ".again", 1)
+        m2gi(raw, out / ".again", "participant", "--nprocs", 1)
         files = [path.relative_to(made) for path in made.rglob("*") if path.is_file()]
         same = sum((made / f).read_bytes() == (out / ".again/preprocessed" / f).read_bytes() for f in files)
         rows += [("Identical files with --nprocs 1", f"{same} of {len(files)}")]
@@ -209,6 +193,9 @@ def main():
     parser.add_argument("--keep", type=Path, help="an output folder to use and keep")
     parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
+    if not os.environ.get("M2GI_TEST_DATA"):
+        print("Skipped: M2GI_TEST_DATA does not name a folder of real data.")
+        return
     with TemporaryDirectory() as scratch, threadpool_limits(1):
         for name in options.parts:
             parts[name](Path(os.environ["M2GI_TEST_DATA"], "forrest-raw"), options.keep or Path(scratch), options)

@@ -1,4 +1,7 @@
-"""A tiny raw cohort through the command line: sub-02 and sub-04 are LAS, sub-04 has no T1w, sub-05's is upside down."""
+"""A tiny raw cohort through the command line.
+
+sub-02 and sub-04 are LAS; sub-04 has no T1w; sub-05's T1w, and the first of sub-01's two, are upside down.
+"""
 
 import json
 import shutil
@@ -24,6 +27,8 @@ def cohort(m2gi, tmp_path_factory):
     shutil.rmtree(raw / "sub-04/anat")
     image = nib.load(raw / "sub-05/anat/sub-05_T1w.nii.gz")
     nib.Nifti1Image(image.get_fdata(), np.diag([-1, 1, -1, 1]) @ image.affine).to_filename(image.get_filename())
+    (raw / "sub-01/anat/sub-01_T1w.nii.gz").rename(raw / "sub-01/anat/sub-01_run-2_T1w.nii.gz")
+    shutil.copy(image.get_filename(), raw / "sub-01/anat/sub-01_run-1_T1w.nii.gz")
     onsets = np.linspace(0, 0.1, nib.load(raw / "sub-03/func/sub-03_task-rest_bold.nii.gz").shape[2])
     (raw / "sub-03/func/sub-03_task-rest_bold.json").write_text(json.dumps({"SliceTiming": onsets.tolist()}))
     return raw, out, truths, m2gi(raw, out, "participant", *OPTIONS)
@@ -56,6 +61,7 @@ def test_the_sidecars_say_what_ran(cohort):
     sidecars = [json.loads(made(out, name, f"{SPACE}_res-8_desc-preproc_bold.json").read_text()) for name in GOOD]
     assert [sidecar["RegistrationTarget"] for sidecar in sidecars] == ["T1w", "T1w", "T1w", "template"]
     assert [sidecar["SliceTimingCorrected"] for sidecar in sidecars] == [False, False, True, False]
+    assert "run-2_T1w" in (out / "preprocessed/sub-01/anat/sub-01_desc-preproc_T1w.json").read_text()
     assert "no T1w" in (out / "sub-04.html").read_text()
 
 

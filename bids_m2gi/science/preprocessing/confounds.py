@@ -39,8 +39,8 @@ def confounds(
     """The table's columns, and the CompCor ones' sidecar entries. `white` and `fluid` mark rows of `series`."""
     parameters = motion.parameters
     columns: Columns = {}
-    for name, rows in {"global_signal": slice(None), "csf": fluid, "white_matter": white}.items():
-        columns |= expansions(name, series[rows].mean(axis=0, dtype=np.float64))
+    for name, voxels in {"global_signal": series, "csf": series[fluid], "white_matter": series[white]}.items():
+        columns |= expansions(name, voxels.mean(axis=0, dtype=np.float64))
     columns["csf_wm"] = series[white | fluid].mean(axis=0, dtype=np.float64)
     columns["dvars"], columns["std_dvars"] = dvars(series)
     columns["framewise_displacement"] = framewise_displacement(parameters)

@@ -56,4 +56,4 @@ def described(measures: dict[str, float]) -> dict[str, dict]:
 
 
 def dice(first: np.ndarray, second: np.ndarray) -> float:
-    return 2 * np.count_nonzero(first & second) / max(np.count_nonzero(first) + np.count_nonzero(second), 1)
+    return float(2 * np.sum(first & second) / max(first.sum() + second.sum(), 1))

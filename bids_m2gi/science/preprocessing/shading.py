@@ -30,8 +30,8 @@ def without_bias(head: Volume, guess: Brain) -> Volume:
 
 def _trend(image: np.ndarray, expected: np.ndarray, where: np.ndarray) -> np.ndarray:
     """exp(polynomial) ≈ image / expected, by least absolute deviation, so that sulci and lesions do not count."""
-    axes = np.meshgrid(*(np.linspace(-1, 1, size) for size in image.shape), indexing="ij")
-    terms = legvander3d(*axes, [DEGREE] * 3)[..., np.indices([DEGREE + 1] * 3).sum(axis=0).ravel() <= DEGREE]
+    x, y, z = np.meshgrid(*(np.linspace(-1, 1, size) for size in image.shape), indexing="ij")
+    terms = legvander3d(x, y, z, [DEGREE] * 3)[..., np.indices([DEGREE + 1] * 3).sum(axis=0).ravel() <= DEGREE]
     design, ratio = terms[where], np.log(image[where] / expected[where])
     weights = np.ones_like(ratio)
     for _ in range(10):
