@@ -3,7 +3,6 @@
 import argparse
 import os
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import torch
+from _measure import m2gi, measure, print_table
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.science.cbt import paper
@@ -31,8 +31,8 @@ SCHEDULE = paper.PaperModel.schedule
 
 def show(title, table):
     cells = table.map(lambda x: "n/a" if pd.isna(x) else f"{x:.4g}" if isinstance(x, float) else str(x))
-    rows = [table.columns, ["---"] * table.shape[1], *cells.to_numpy()]
-    print(f"\n{title}\n", *("| " + " | ".join(row) + " |" for row in rows), sep="\n", flush=True)
+    print(f"\n{title}\n")
+    print_table(table.columns, cells.to_numpy())
 
 
 def real_cohort(name, atlases=("CC200", "HarvardOxford")):
@@ -153,8 +153,8 @@ def ratio(args):
     """A whole fit of the default model, and a few epochs of the paper's, multiplied up."""
     cohort = real_cohort("abide").subset(np.arange(20 if args.quick else 279))
     ours = min(timed_fit(cohort, Recipe(device=args.device)) for _ in range(2))
-    schedules = [replace(SCHEDULE, autoencoder_epochs=n, epochs=n) for n in (0, 2)]
-    setup, short = (timed_fit(cohort, Recipe("paper", device=args.device, schedule=one)) for one in schedules)
+    schedules = [replace(SCHEDULE, autoencoder_epochs=n, epochs=n) for n in (0, 0, 2)]  # the first warms up
+    _, setup, short = (timed_fit(cohort, Recipe("paper", device=args.device, schedule=one)) for one in schedules)
     each = (short - setup) / 4
     fewest, most = (setup + each * (SCHEDULE.autoencoder_epochs + n) for n in (SCHEDULE.patience, SCHEDULE.epochs))
     rows = [("pooling, whole fit", ours), ("paper, one epoch", each), ("paper, fewest epochs", fewest)]
@@ -163,30 +163,14 @@ def ratio(args):
 
 
 def command(args):
-    """The whole step on ABIDE through the command line, five folds and all outputs included."""
+    """The whole step on ABIDE through the command line, five folds, all outputs and the report included."""
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, DATA / "lay_out.py", DATA / "abide", f"{folder}/in"], check=True)
-        m2gi = [sys.executable, "-m", "bids_m2gi", f"{folder}/in", f"{folder}/out"]
-        subprocess.run([*m2gi, "participant", "--n-nulls", "0"], check=True, capture_output=True)
-        start = time.perf_counter()
-        process = subprocess.Popen([*m2gi, "group", "--steps", "template", "--device", args.device])
-        peak = _peak_mb(process)
-        row = {"seconds": time.perf_counter() - start, "peak MB, all processes": peak, "status": process.returncode}
-    show("m2gi group --steps template, on ABIDE", pd.DataFrame([row]))
-
-
-def _peak_mb(process):
-    import psutil
-
-    peak = 0
-    while process.poll() is None:
-        try:
-            top = psutil.Process(process.pid)
-            peak = max(peak, sum(one.memory_info().rss for one in [top, *top.children(recursive=True)]))
-        except psutil.NoSuchProcess:
-            continue
-        time.sleep(0.1)
-    return peak // 2**20
+        measure(sys.executable, DATA / "lay_out.py", DATA / "abide", f"{folder}/in")
+        first = pd.read_csv(f"{folder}/in/participants.tsv", sep="\t")["participant_id"][:20]
+        chosen = ["--participant-label", *first] if args.quick else []
+        m2gi(f"{folder}/in", f"{folder}/out", "participant", "--n-nulls", 0, *chosen)
+        run = m2gi(f"{folder}/in", f"{folder}/out", "group", "--steps", "template", "--device", args.device, *chosen)
+    show("m2gi group --steps template, on ABIDE", pd.DataFrame([{"seconds": run.seconds, "peak MB": run.peak_mb}]))
 
 
 def large(args):
@@ -228,7 +212,10 @@ def main():
     parser.add_argument("--alone", action="store_true")
     args = parser.parse_args()
     for part in args.parts:
-        parts[part](args)
+        if part == "large" or os.environ.get("M2GI_TEST_DATA"):
+            parts[part](args)
+        else:
+            print(f"{part}: skipped, since M2GI_TEST_DATA does not name a folder of real data.")
 
 
 if __name__ == "__main__":

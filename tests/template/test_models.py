@@ -83,6 +83,14 @@ def test_the_smallest_whole_brain_view_sets_the_size_and_a_learnt_atlas_does_not
     assert learnt not in m2gi.fit_template(more).view_names
 
 
+@pytest.mark.parametrize("sizes", [[3], [2, 3]])
+def test_a_modality_may_have_only_learnt_atlases(cohort, sizes):
+    learnt = {f"allWard{k}_pearsoncorrelation": cohort.views[COARSE][:, : 6 * k : 6, : 6 * k : 6] for k in sizes}
+    small = changed(cohort, **learnt, **{FINE: None, COARSE: None})
+    decoded = m2gi.fit_template(small, views=[*small.views]).reconstruct(small).views
+    assert all(r_squared(x, decoded[view], x.mean(axis=0)) > 0.8 for view, x in small.views.items())
+
+
 def test_new_subjects_are_reconstructed(template, cohort):
     assert fit_of(template, cohort, FINE) > 0.75
     assert fit_of(template, cohort, COARSE) > 0.85

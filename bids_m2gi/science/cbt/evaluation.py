@@ -85,7 +85,7 @@ def _centrality(
 
 
 def _centred_on(views: list[View], cohort: Cohort, training: np.ndarray) -> list[View]:
-    fresh = [View(view.name, view.regions, view.kept).to(view.mean.device) for view in views]
+    fresh = [View(view.name, view.regions, view.kept.tolist()).to(view.mean.device) for view in views]
     for view in fresh:
         view.measure(cohort.views[view.name], training)
     return fresh
@@ -123,9 +123,7 @@ def summarise(folds: list[pd.DataFrame], template: Template, subjects: int | Non
     name = template.model.name
     values = pd.concat(folds).groupby(KEYS, sort=False, dropna=False)["value"]
     table = values.agg(value="mean", sd="std", n_folds="count").reset_index()
-    table["note"] = np.where(
-        table["value"].isna(), "too few held-out subjects have this view, or it does not vary", None
-    )
+    table["note"] = table["value"].isna().map({True: "too few held-out subjects have this view, or it does not vary"})
 
     def ours(metric: str) -> pd.DataFrame:
         chosen = table[(table["cohort"] == EVERYONE) & (table["method"] == name) & (table["metric"] == metric)]

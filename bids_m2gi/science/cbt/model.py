@@ -104,7 +104,7 @@ class CbtModel(nn.Module):
         raise NotImplementedError
 
     def makeup(self) -> Sequence[Tensor | None]:
-        """How much each region of each view, (r, r1), goes into each CBT node; None where that has no answer."""
+        """How much each region of each view goes into each node of its layer; None where that has no answer."""
         raise NotImplementedError
 
     def forward(self, batch: Batch, autoencoders: bool = False) -> Pass:

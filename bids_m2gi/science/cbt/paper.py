@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,23 +88,24 @@ class PaperModel(CbtModel):
     def start(self, subjects: Networks, aside: Networks, seed: int) -> None:
         """Random weights that keep a signal's size, identity maps between equal sizes, and outputs at the mean."""
         self.random = torch.Generator(self.device).manual_seed(seed)
-        for view, encoder, decoder, block in zip(
-            self.views, self.encoders, self.decoders, self.integrator, strict=True
-        ):
-            for convolution in [*encoder.convolutions, *decoder.convolutions]:
-                weight = convolution.lin.weight
-                if view.size == self.size:
-                    nn.init.eye_(weight).mul_(SLOPE)
-                else:
-                    weight.normal_(0, SLOPE * ((1 - DROPOUT) / weight.shape[1]) ** 0.5, generator=self.random)
-            at_mean = self._scaled_mean(view)[0].logit(1e-3)
-            decoder.convolutions[-1].bias.copy_(at_mean)
+        for number, view in enumerate(self.views):
+            self._start_view(view, self.encoders[number], self.decoders[number], self.integrator[number])
+
+    def _start_view(self, view: View, encoder: Any, decoder: Any, block: Any) -> None:
+        for convolution in [*encoder.convolutions, *decoder.convolutions]:
+            weight = convolution.lin.weight
             if view.size == self.size:
-                encoder.convolutions[0].bias.copy_(at_mean)
+                nn.init.eye_(weight).mul_(SLOPE)
             else:
-                decoder.convolutions[-1].lin.weight.zero_()
-            nn.init.eye_(block.weight).mul_(SLOPE)
-            block.bias.zero_()
+                weight.normal_(0, SLOPE * ((1 - DROPOUT) / weight.shape[1]) ** 0.5, generator=self.random)
+        at_mean = self._scaled_mean(view)[0].logit(1e-3)
+        decoder.convolutions[-1].bias.copy_(at_mean)
+        if view.size == self.size:
+            encoder.convolutions[0].bias.copy_(at_mean)
+        else:
+            decoder.convolutions[-1].lin.weight.zero_()
+        nn.init.eye_(block.weight).mul_(SLOPE)
+        block.bias.zero_()
 
     def _encoded(self, batch: Batch) -> list[Tensor]:
         views = zip(self.views, self.encoders, batch, strict=True)

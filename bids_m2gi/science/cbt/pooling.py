@@ -15,6 +15,7 @@ from bids_m2gi.science.cbt.closed_form import fit_poolings
 from bids_m2gi.science.cbt.locality import local_rotation, order_by_pattern, order_by_regions
 from bids_m2gi.science.cbt.losses import reconstruction
 from bids_m2gi.science.cbt.model import CbtModel, Pass, Schedule
+from bids_m2gi.science.cbt.sizes import triangle
 from bids_m2gi.science.cbt.views import Batch, Networks, View
 
 
@@ -37,7 +38,7 @@ class PooledLayer(nn.Module):
         super().__init__()
         self.views, self.size = list(views), size
         self.weights = nn.ParameterList(torch.zeros(view.size, size) for view in views)
-        self.values_kept = size * (size + 1) // 2
+        self.values_kept = triangle(size + 1)
 
     def _importance(self) -> list[Tensor]:
         return [cores.importance(view, self.size) for view in self.views]
@@ -96,27 +97,29 @@ class PooledLayer(nn.Module):
 class WholeLayer(nn.Module):
     """The self-mapper: a modality's only view fits in the CBT as it is, so it is scaled and nothing is lost."""
 
-    def __init__(self, view: View, size: int) -> None:
+    def __init__(self, view: View) -> None:
         super().__init__()
-        self.views, self.size = [view], size
-        self.values_kept = view.size * (view.size - 1) // 2
-
-    def _padded(self, matrices: Tensor) -> Tensor:
-        extra = self.size - self.views[0].size
-        return nn.functional.pad(matrices, (0, extra, 0, extra))
+        self.views, self.size = [view], view.size
+        self.values_kept = triangle(view.size)
 
     def frame(self) -> Frame:
-        mean = self._padded(self.views[0].mean)
-        return Frame([torch.eye(self.views[0].size, self.size, device=mean.device)], 1 / _rms(mean), mean / _rms(mean))
+        mean = self.views[0].mean
+        return Frame([torch.eye(self.size, device=mean.device)], 1 / _rms(mean), mean / _rms(mean))
 
     def embed(self, frame: Frame, batch: Batch) -> list[Tensor]:
         return [self.integrate(frame, batch)]
 
     def integrate(self, frame: Frame, batch: Batch) -> Tensor:
-        return frame.offset + frame.gain * self._padded(batch[0].values)
+        return frame.offset + frame.gain * batch[0].values
 
     def expand(self, frame: Frame, layer: Tensor) -> list[Tensor]:
-        return [((layer - frame.offset) / frame.gain)[:, : self.views[0].size, : self.views[0].size]]
+        return [(layer - frame.offset) / frame.gain]
+
+
+def _layer(views: Sequence[View], size: int) -> PooledLayer | WholeLayer:
+    """A modality's layer. It has fewer nodes than the CBT only where all its views cover just the seed mask."""
+    largest = max(view.size for view in views)
+    return WholeLayer(views[0]) if len(views) == 1 and largest <= size else PooledLayer(views, min(size, largest))
 
 
 class PoolingModel(CbtModel):
@@ -130,12 +133,7 @@ class PoolingModel(CbtModel):
         super().__init__(views)
         self.layers = sorted({view.modality for view in views})
         self.members = [[i for i, view in enumerate(views) if view.modality == layer] for layer in self.layers]
-        self.layer_modules = nn.ModuleList(
-            WholeLayer(views[members[0]], self.size)
-            if len(members) == 1 and views[members[0]].size <= self.size
-            else PooledLayer([views[i] for i in members], self.size)
-            for members in self.members
-        )
+        self.layer_modules = nn.ModuleList(_layer([views[i] for i in own], self.size) for own in self.members)
 
     @property
     def parts(self) -> list[PooledLayer | WholeLayer]:
@@ -171,7 +169,7 @@ class PoolingModel(CbtModel):
             first.reorder(order_by_regions(first.weights[first.views.index(anchor)]))
         for part in self.parts:
             if isinstance(part, PooledLayer) and part is not first:
-                part.reorder(order_by_pattern(part.frame().offset, first.frame().offset))
+                part.reorder(order_by_pattern(part.frame().offset, first.frame().offset[: part.size, : part.size]))
 
     def finish(self, cohort: Cohort, rows: np.ndarray) -> None:
         for view in self.views:
@@ -179,6 +177,9 @@ class PoolingModel(CbtModel):
 
     def _frames(self) -> list[Frame]:
         return [part.frame() for part in self.parts]
+
+    def _padded(self, matrices: Tensor) -> Tensor:
+        return nn.functional.pad(matrices, (0, self.size - matrices.shape[-1]) * 2)
 
     def _in_view_order(self, by_layer: Sequence[list[Tensor]]) -> list[Tensor]:
         found = {
@@ -188,15 +189,17 @@ class PoolingModel(CbtModel):
 
     def embed(self, batch: Batch) -> list[Tensor]:
         layers = zip(self.parts, self._frames(), self.members, strict=True)
-        return self._in_view_order([part.embed(frame, [batch[i] for i in own]) for part, frame, own in layers])
+        embeddings = self._in_view_order([part.embed(frame, [batch[i] for i in own]) for part, frame, own in layers])
+        return list(map(self._padded, embeddings))
 
     def integrate(self, batch: Batch, frames: list[Frame] | None = None) -> Tensor:
         layers = zip(self.parts, frames or self._frames(), self.members, strict=True)
-        return torch.stack([part.integrate(frame, [batch[i] for i in own]) for part, frame, own in layers], dim=1)
+        integrated = (part.integrate(frame, [batch[i] for i in own]) for part, frame, own in layers)
+        return torch.stack(list(map(self._padded, integrated)), dim=1)
 
     def expand(self, cbts: Tensor, frames: list[Frame] | None = None) -> list[Tensor]:
         layers = zip(self.parts, frames or self._frames(), cbts.unbind(1), strict=True)
-        return self._in_view_order([part.expand(frame, layer) for part, frame, layer in layers])
+        return self._in_view_order([part.expand(frame, x[:, : part.size, : part.size]) for part, frame, x in layers])
 
     def forward(self, batch: Batch, autoencoders: bool = False) -> Pass:
         frames = self._frames()

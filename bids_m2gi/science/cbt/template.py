@@ -109,7 +109,7 @@ class Template:
             if pooling is None:
                 continue
             layer = self.layers[self.model.layer_of(view)]
-            for node, weights in zip(self.nodes, pooling.cpu().numpy().T, strict=True):
+            for node, weights in zip(self.nodes, pooling.cpu().numpy().T, strict=False):
                 order = np.argsort(-np.abs(weights), kind="stable")
                 squares = weights[order] ** 2
                 for i, square in zip(order, squares[squares.cumsum() - squares < 0.9 * squares.sum()], strict=False):
