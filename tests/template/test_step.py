@@ -9,6 +9,7 @@ import pytest
 
 import bids_m2gi
 from bids_m2gi.errors import DataError, MissingInputError
+from bids_m2gi.science.cbt.pooling import PoolingModel
 
 SMALL = ("--steps", "template", "--cbt-views", "Brodmann", "DK34")
 VIEWS = ["Brodmann_pearsoncorrelation", "DK34_thicknessdifference"]
@@ -111,3 +112,10 @@ def test_too_few_subjects_are_skipped(m2gi, cohort_dir, output_dir):
     assert m2gi(cohort_dir, output_dir, "group", *SMALL, "--participant-label", "01", "02", "07", "08") == 0
     assert "needs 10 subjects" in (output_dir / "logs/m2gi.log").read_text()
     assert not list(output_dir.glob("group/template_*"))
+
+
+def test_a_collapse_is_said_in_the_log_and_the_report(m2gi, cohort_dir, output_dir, monkeypatch):
+    integrate = PoolingModel.integrate
+    monkeypatch.setattr(PoolingModel, "integrate", lambda *arguments: 1 + 0 * integrate(*arguments))
+    assert m2gi(cohort_dir, output_dir, "group", *SMALL, "--cbt-folds", 0) == 0
+    assert all("has collapsed" in (output_dir / name).read_text() for name in ("logs/m2gi.log", "group.html"))
