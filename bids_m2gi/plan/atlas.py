@@ -20,6 +20,7 @@ from bids_m2gi.steps.atlas.stored import COHORTS_JOB, SETUP_JOB, Setup, read_set
 
 REFERENCES = (*DEFAULT_ATLASES, "Craddock200")
 RESAMPLES_A_JOB = 5  # two such jobs stay under 4 GB for the visual cortex at 3 mm
+SMALL_MASK = 3500  # up to this many seeds, twice as many fit
 SUBJECTS_A_JOB = 14
 PARTS = 8
 
@@ -93,7 +94,8 @@ def _resample_jobs(config: Config, setup: Setup, mem_mb: int) -> list[Job]:
     batches = [[sample.name for sample in resamples]] if resamples else []
     if not _has_one_card(config):
         cohorts = [[sample.name for sample in resamples if sample.cohort == name] for name in setup.design.cohorts]
-        batches = [batch for names in reversed(cohorts) for batch in _even_batches(names, RESAMPLES_A_JOB)]
+        most = RESAMPLES_A_JOB * (2 if setup.footprint.n_seeds <= SMALL_MASK else 1)
+        batches = [batch for names in reversed(cohorts) for batch in _even_batches(names, most)]
     need = setup.footprint.peak_mb(1, precise=False)
     settings = {
         "spatial_weight": config.atlas.spatial_weight,

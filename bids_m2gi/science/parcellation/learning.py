@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from bids_m2gi.errors import UsageError
 from bids_m2gi.science.parcellation.agreement import corresponding
 from bids_m2gi.science.parcellation.compute import Compute
 from bids_m2gi.science.parcellation.design import EVERYONE, Design, Resample, named_seed
@@ -53,7 +54,7 @@ class Learner:
         """
         seeds, compute, precise = self.layout.voxels, self.compute, scales is None
         on_card = compute.device.type == "cuda"
-        mem_mb = compute.free_bytes() * 2 // 3 // 2**20 if on_card else self.mem_mb
+        mem_mb = self._card_mb(precise) if on_card else self.mem_mb
         at_once = self.footprint.averages_within(mem_mb, len(members), precise, compute.threads, on_card)
         for batch in spans(len(members), at_once):
             grams = [Gram(len(seeds), compute, precise) for _ in members[batch]]
@@ -65,6 +66,16 @@ class Learner:
                 del tiles
             while grams:
                 yield grams.pop(0)
+
+    def _card_mb(self, precise: bool) -> int:
+        """What the Gram matrices may take of the card's memory. The rest is for wider tiles."""
+        free, need = self.compute.free_bytes() // 2**20, self.footprint.peak_mb(1, precise)
+        if need > free:
+            raise UsageError(
+                f"A seed mask of {self.footprint.n_seeds:,} voxels needs about {need} MB on the CUDA card, which has "
+                f"{free} MB free. Use the device cpu, a larger card or a smaller mask."
+            )
+        return free * 2 // 3
 
     def cluster(self, gram: Gram, name: str, effort: Callable[[int], Effort]) -> tuple[np.ndarray, float]:
         """Labels from 0, (methods, ks, seeds), and the coordinates' multiplier. This uses `gram` up."""
@@ -95,8 +106,10 @@ class Learner:
     def split_targets(self, n_targets: int | None) -> tuple[np.ndarray, np.ndarray]:
         """The flat grid indices and the scales of about so many targets. None is the default number, and 0 is all."""
         targets = np.flatnonzero(self.target_mask)
-        size = default_split_targets(len(self.layout.voxels)) if n_targets is None else n_targets or len(targets)
-        drawn, scales = sample_targets(np.argwhere(self.target_mask), np.isin(targets, self.layout.voxels), size)
+        if n_targets is None:
+            n_targets = default_split_targets(len(self.layout.voxels), len(targets))
+        is_seed = np.isin(targets, self.layout.voxels)
+        drawn, scales = sample_targets(np.argwhere(self.target_mask), is_seed, n_targets or len(targets))
         return targets[drawn], scales
 
     def resampled(self, resamples: Sequence[Resample], targets: np.ndarray, scales: np.ndarray) -> Iterator[Resampled]:

@@ -7,6 +7,7 @@ TILE = 2048  # targets whose Fisher averages are held at once
 PANEL = 512  # rows of a Gram matrix that are updated at once
 PEOPLE_AT_ONCE = 8
 LIBRARIES_MB = 550
+ROUNDS_BYTES = 26  # for each distance, what Ward's parallel rounds take on a card
 
 
 def spans(length: int, step: int) -> list[slice]:
@@ -19,9 +20,10 @@ def gram_entries(n_seeds: int) -> int:
     return sum(min(PANEL, n_seeds - start) * min(start + PANEL, n_seeds) for start in range(0, n_seeds, PANEL))
 
 
-def default_split_targets(n_seeds: int) -> int:
-    """As many targets as cost what 4,096 do for the visual cortex at 3 mm, and never fewer than 4,096."""
-    return TILE * max(2, round(2 * (7000 / n_seeds) ** 2))
+def default_split_targets(n_seeds: int, n_targets: int) -> int:
+    """As many as cost what 4,096 do for the visual cortex at 3 mm, and no fewer. All, if that is half of them."""
+    size = TILE * max(2, round(2 * (7000 / n_seeds) ** 2))
+    return size if 2 * size < n_targets else n_targets
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Footprint:
         seeds, gram = self.n_seeds, gram_entries(self.n_seeds) * (8 if precise else 4)
         series = 4 * (seeds + TILE) * self.n_volumes * (PEOPLE_AT_ONCE + 2 * threads)
         summing = averages * (gram + 4 * seeds * TILE) + series + threads * 2**24
-        ward = seeds**2 * (30 if on_card else 13)  # the distances, and the copies that Ward works on
+        ward = seeds**2 * (4 + (ROUNDS_BYTES if on_card else 9))  # the distances, and the copies that Ward works on
         search = 4 * seeds**2 + threads * 4 * seeds * (2000 + 40 * self.largest_k)
         return LIBRARIES_MB + math.ceil(max(summing, (averages - 1) * gram + max(ward, search)) / 2**20)
 

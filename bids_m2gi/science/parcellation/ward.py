@@ -11,13 +11,18 @@ from scipy.spatial.distance import squareform
 from torch import Tensor
 
 from bids_m2gi.science.parcellation.compute import Compute
+from bids_m2gi.science.parcellation.sizes import ROUNDS_BYTES
 
 ROUNDS_BUDGET = 1000  # passes over the whole matrix, after which SciPy's one merge at a time is the quicker
 
 
 def ward_labels(distances: Tensor, ks: Sequence[int], compute: Compute) -> np.ndarray:
-    """(len(ks), voxels) labels from 0, of the tree cut into each k. `distances` are squared, (voxels, voxels)."""
-    merges = None if compute.on_cpu else merges_in_rounds(distances)
+    """(len(ks), voxels) labels from 0, of the tree cut into each k. `distances` are squared, (voxels, voxels).
+
+    SciPy is the quicker on a CPU, and parallel rounds on a card that has room for them.
+    """
+    has_room = compute.device.type != "cuda" or compute.free_bytes() > ROUNDS_BYTES * distances.numel()
+    merges = merges_in_rounds(distances) if has_room and not compute.on_cpu else None
     return cut(merges_by_scipy(distances) if merges is None else merges, ks)
 
 
