@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 
 from bids_m2gi.dataset.files import read_text
-from bids_m2gi.dataset.tables import Block, is_missing, is_number, to_numbers, unique_names
+from bids_m2gi.dataset.tables import Block, Row, is_missing, is_number, refuse_thousands, tidy, to_numbers, unique_names
 from bids_m2gi.errors import DataError
 
 MAX_REGIONS = 2500
@@ -27,23 +27,34 @@ def read_series(path: Path) -> tuple[list[str], np.ndarray]:
 
 def read_matrix(path: Path) -> tuple[list[str] | None, np.ndarray]:
     """Region names, if the file has them, and a symmetric matrix. The diagonal is as the file has it."""
-    rows = Block.read(path).rows
-    height, width, corner = len(rows), len(rows[0]), rows[0][0]
-    check_size(min(width, height), path)
-    if height == width + 1:
-        return unique_names(rows[0], path, "region"), symmetric(to_numbers(rows[1:], path), path)
-    if height != width:
+    regions, rows = _named_rows(Block.read(path).rows, path)
+    check_size(len(rows), path)
+    refuse_thousands((cell for row in rows for cell in row), ".", path)
+    return regions, symmetric(to_numbers(rows, path), path)
+
+
+def _named_rows(rows: list[Row], path: Path) -> tuple[list[str] | None, list[Row]]:
+    """The names in a header, if there is one, and the rows of numbers in their order."""
+    header, *body = rows
+    has_column = (titled := [tidy(cell) for cell in header]).count("node") == 1
+    if len(body) == len(header) and not has_column:
+        return unique_names(header, path, "region"), body
+    if len(rows) != len(header):
         raise DataError(
-            f"{path} is not a square matrix: it has {height} rows of {width} cells. "
+            f"{path} is not a square matrix: it has {len(rows)} rows of {len(header)} cells. "
             "Give one row and one column for each region."
         )
-    if is_number(corner) or (corner and is_missing(corner)):
-        return None, symmetric(to_numbers(rows, path), path)
-    regions = unique_names(rows[0][1:], path, "region")
-    by_name = dict(zip(unique_names([row[0] for row in rows[1:]], path, "region"), rows[1:], strict=True))
-    if by_name.keys() != set(regions):
-        raise DataError(f"{path} names other regions in its first column than in its header. Make them the same.")
-    return regions, symmetric(to_numbers([by_name[region][1:] for region in regions], path), path)
+    corner = header[0] or ("node" if rows[-1][-1] else "")  # an empty corner is a number only on an empty diagonal
+    if not has_column and (is_number(corner) or is_missing(corner)):
+        return None, rows
+    column = titled.index("node") if has_column else 0
+    names = [row.pop(column) for row in rows][1:]
+    regions = unique_names(header, path, "region")
+    spelled = str if set(regions) == set(names) else tidy
+    by_name = dict(zip(map(spelled, unique_names(names, path, "region")), body, strict=True))
+    if sorted(by_name) != sorted(map(spelled, regions)):
+        raise DataError(f"{path} names other regions in its column of names than in its header. Make them the same.")
+    return regions, [by_name[spelled(region)] for region in regions]
 
 
 def symmetric(matrix: np.ndarray, path: Path) -> np.ndarray:

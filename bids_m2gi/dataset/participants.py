@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -58,8 +59,13 @@ def _typed(column: pd.Series, path: Path) -> pd.Series:
 
 
 def _spelled_alike(column: pd.Series) -> pd.Series:
-    """Values that differ only in case, spacing or a decimal zero, all in their most common spelling."""
-    names = column.dropna().map(lambda name: re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(name.split())))
+    """Values that differ only in case, spacing, a final point or a decimal zero, in their most common spelling."""
+
+    def plain(name: str) -> str:
+        name = " ".join(unicodedata.normalize("NFKC", name).split())
+        return re.sub(r"^(\d+)[.,]0+$|^(.*\w)\.$", r"\1\2", name)
+
+    names = column.dropna().map(plain)
     spelling = {name.casefold(): name for name in names.value_counts().sort_index().sort_values(kind="stable").index}
     return names.map(lambda name: spelling[name.casefold()]).reindex(column.index)
 

@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from bids_m2gi.errors import DataError, listing
 MAX_TABLE_MB = 1000
 MISSING = frozenset({"", "n/a", "na", "nan", "#n/a", "null"})
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE | re.ASCII)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _SEPARATORS = "\t;, "
 
 Row = list[str]
@@ -70,7 +71,7 @@ def to_numbers(rows: Sequence[Row], path: Path) -> np.ndarray:
     try:
         values = np.array(rows, dtype=float)
     except ValueError:
-        cells = [cell for row in rows for cell in row]
+        cells = [cell.replace("−", "-") for row in rows for cell in row]
         _check_numbers(cells, path)
         values = np.array([np.nan if is_missing(cell) else cell.replace(",", ".") for cell in cells], dtype=float)
     return np.where(np.isfinite(values), values, np.nan).reshape(len(rows), -1)
@@ -80,11 +81,17 @@ def _check_numbers(cells: list[str], path: Path) -> None:
     wrong = next((cell for cell in cells if not (is_number(cell) or is_missing(cell))), None)
     if wrong is not None:
         raise DataError(f"{path} holds '{wrong[:40]}' where a number belongs. Write a plain number, or n/a.")
-    commas = [cell for cell in cells if "," in cell]
-    if commas and all(_THOUSANDS.fullmatch(cell) for cell in commas):
+    refuse_thousands(cells, ",", path)
+
+
+def refuse_thousands(cells: Iterable[str], mark: str, path: Path) -> None:
+    """Refuse numbers in which every `mark` stands as a thousands separator would."""
+    marked = (cell for cell in cells if mark in cell)
+    first = next(marked, None)
+    if first and all(_THOUSANDS.fullmatch(cell) for cell in chain([first], marked)):
         raise DataError(
-            f"{path} holds '{commas[0]}', whose comma may mark thousands or decimals. "
-            "Save it with decimal points and no thousands separator."
+            f"{path} holds '{first}', where '{mark}' may mark thousands or decimals. "
+            "Save it with no thousands separator, and decimals with a point and at least four places."
         )
 
 

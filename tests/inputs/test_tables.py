@@ -65,6 +65,14 @@ def test_matrices(path, save, size, form, triangular):
     np.testing.assert_array_equal(found, values)
 
 
+@pytest.mark.parametrize("text", ["B,Node,A\n0,b,−0.5\n-0.5,a,0", ",B,A\nA,-0.5,0\nB,0,-0.5", ",-0.5\n-0.5,"])
+def test_other_layouts_of_a_matrix(path, text):
+    path.write_text(text, "utf-8")
+    regions, found = read_matrix(path)
+    assert regions == (["B", "A"] if "B" in text else None)
+    np.testing.assert_array_equal(np.nan_to_num(found), [[0, -0.5], [-0.5, 0]])
+
+
 @given(savers())
 def test_series_and_label_tables(path, save):
     path.write_bytes(save([["a", "b", "c"], [0.5, None, -1.25], [1.5, None, 2.0], [1e-7, None, 3.0]]))
@@ -127,6 +135,7 @@ def test_a_reader_succeeds_or_names_the_file(path, read, content):
         (read_matrix, "0,1\n2,0\n", "not symmetric"),
         (read_matrix, "0,1,2\n1,0,3\n2,3", "cut short"),
         (read_matrix, "0\t1,200\n1,200\t0\n", "thousands or decimals"),
+        (read_matrix, "0;1.200\n1.200;0\n", "thousands or decimals"),
         (read_series, "0.1\t0.2\n0.3\t0.4\n", "needs a header row"),
         (read_series, "a\ta\n1\t2\n", "repeats the column a"),
         (read_series, "a\tb\n1\tx\n", "'x' where a number belongs"),
@@ -143,7 +152,19 @@ def test_what_is_wrong_is_named(path, read, text, words):
 
 
 def test_groups_become_labels(path):
-    names = ["Témoin sain", "témoin  SAIN", "Témoin sain", "all", "a-b", "a b", "APOE+", "APOE-", "病人", "1.0", "1"]
+    names = [
+        "Témoin sain",
+        "te\u0301moin  SAIN.",
+        "Témoin sain",
+        "all",
+        "a-b",
+        "a b",
+        "APOE+",
+        "APOE-",
+        "病人",
+        "1.0",
+        "1",
+    ]
     path.write_text(
         "id\tDiagnosis\tgroup\n" + "".join(f"{row}\t{name}\tx\n" for row, name in enumerate(names)), "utf-8"
     )
