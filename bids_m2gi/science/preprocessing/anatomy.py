@@ -46,7 +46,7 @@ def preprocess_anatomy(head: Volume, template: Brain) -> Anatomy:
     mask = extract_brain(t1w, guess)
 
     stripped = t1w.holding(t1w.data * mask.data)
-    final = syn(template.t1w, template.mask.dilated(2 * RIM).data, stripped, linear, fine_steps=8)
+    final = syn(template.t1w, template.mask.dilated(2 * RIM).data, stripped, linear, fine_steps=12)
     within = final.to_template(mask.points(mask.data))
     tissues = segment(t1w, mask.data, np.array([prior.at(within) for prior in template.tissues]))
 
