@@ -8,7 +8,7 @@ from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.config import Config, flag
 from bids_m2gi.dataset.learnt import read_learnt
 from bids_m2gi.dataset.matrices import read_stored_matrix
-from bids_m2gi.dataset.study import Study
+from bids_m2gi.dataset.study import ROSTER, Study, open_study
 from bids_m2gi.dataset.template_file import DESCRIPTION, damaged, read_model_description
 from bids_m2gi.errors import DataError, Skipped, UsageError, listing, suggest
 from bids_m2gi.job import Job, Stage
@@ -17,6 +17,8 @@ from bids_m2gi.science.cbt.sizes import FEWEST_SUBJECTS, LIBRARIES_MB, check_fit
 
 JOB = "group/template/fit"
 FEWEST_IN_VIEW = 5
+SHAPING = ("denoise_strategy", "lower_bpf", "upper_bpf", "disable_bandpass_filter")
+"""The settings that shift every correlation, so that a stored template would find every subject deviant."""
 PERMUTATIONS = 1000
 """Unless --n-permutations is given: every edge of every view is tested, and p needs no finer steps to rank them."""
 
@@ -24,7 +26,7 @@ PERMUTATIONS = 1000
 def check(config: Config, study: Study) -> None:
     """Refuse, before any step has run, the options and sizes that the template could not work with."""
     options = config.template
-    if options.cbt_folds == 1 or (options.cbt_ablations and not options.cbt_folds):
+    if options.cbt_ablations and not options.cbt_folds:
         raise UsageError(f"--cbt-folds {options.cbt_folds} leaves no subjects to score on. Give 2 or more.")
     views = [_named(name, study) for name in options.cbt_views if is_whole_brain(name) and is_whole_brain(f"{name}_")]
     if options.template_from:
@@ -118,5 +120,16 @@ def _stored_views(config: Config, study: Study, source: Path, named: list[str]) 
             f"{listing(study.views('brain'))}. Run the participant level with the same atlases, or name the "
             "whole-brain views that both have with --cbt-views."
         )
+    _check_denoising(study, source)
     unused = [view for view in stored if view not in views]
     return views, [f"The stored template was applied without {listing(unused)}."] if unused else []
+
+
+def _check_denoising(study: Study, source: Path) -> None:
+    then = open_study(source).settings if (source / ROSTER).exists() else {}
+    for name in SHAPING:
+        if name in then and study.settings.get(name, then[name]) != then[name]:
+            raise DataError(
+                f"The template in {source} was trained with {flag(name)} {then[name]}, and these subjects were made "
+                f"with {study.settings[name]}. Run their participant level with the template's setting."
+            )
