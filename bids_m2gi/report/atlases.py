@@ -16,6 +16,7 @@ from bids_m2gi.report.surface import Hemisphere, cortex
 
 PIXELS = 660
 STABILITY = "viridis"
+_UPRIGHT = {"rotation": 90, "rotation_mode": "anchor", "ha": "center", "weight": "bold"}
 _REACH = 1.5
 """How far beyond a voxel, in mm, the cortex takes its colour: fsaverage and the template differ by about that."""
 
@@ -94,8 +95,7 @@ def gallery(
             if row == 0:
                 axes.set_title(short(columns[column]), loc="center", pad=3)
             if column == 0:
-                upright = {"rotation": 90, "rotation_mode": "anchor", "ha": "center", "weight": "bold"}
-                axes.text(-0.04, 0.5, short(name), transform=axes.transAxes, **upright)
+                axes.text(-0.04, 0.5, short(name), _UPRIGHT, transform=axes.transAxes)
     if scale:
         colour_bar(axes, STABILITY, (0, 1), scale, below=0.1)
     return figure

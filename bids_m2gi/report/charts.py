@@ -66,10 +66,10 @@ def _used(key: Key, shown: Sequence[Panel]) -> Key:
 
 
 def _number_axis(axes: Axes, places: np.ndarray) -> None:
-    """Whole numbers get whole ticks, and a logarithmic axis where most of them are small."""
+    """Whole numbers get whole ticks, and a logarithmic axis where they thin out over a wide range."""
     if not np.array_equal(places, places.round()):
         return
-    if places[0] > 0 and places[-1] > 3 * np.median(places):
+    if 0 < 8 * places[0] <= places[-1] and np.ptp(np.diff(places)) > 0:
         axes.set_xscale("log")
         ticks = [tick for tick in _LOG_TICKS if places[0] <= tick <= places[-1]]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])

@@ -119,6 +119,7 @@ def _label(axes: Axes, order: Order) -> None:
         axes.set_yticks([at for at, _ in wide], [short(name, 13) for _, name in wide], size=5.5)
     elif size * 5.5 <= axes.bbox.height * 0.72:  # the names fit, in points
         axes.set_yticks(range(1, size + 1), [short(name, 13) for name in order.names], size=5.5)
+        axes.set(xticks=[], xlabel=f"{order.noun}, in the same order")
     else:
         axes.set_ylabel(order.noun)
 

@@ -14,6 +14,7 @@ from bids_m2gi.report.slices import NOWHERE, Mosaic
 
 Hemisphere = Mapping[str, np.ndarray]
 """`faces`, and each vertex's `inflated`, `white` and `pial` position and sulcal `depth`."""
+_THINNEST = 0.5  # mm; the medial wall is no cortex, and has no thickness
 _LIGHT = np.array([0.9, -0.15, 0.41])  # towards the viewer, to the right, up
 
 
@@ -49,7 +50,9 @@ def _view(mesh: Hemisphere, side: int, size: tuple[int, int]) -> np.ndarray:
     after, before = np.roll(rays, -1, axis=1), np.roll(rays, 1, axis=1)
     weights = (before[..., 0] * after[..., 1] - before[..., 1] * after[..., 0]).clip(1e-9)  # the opposite areas
     light = 0.5 + 0.5 * (_normals(vertices, mesh["faces"]) @ _LIGHT).clip(0)
-    values = np.column_stack([(mesh["white"] + mesh["pial"]) / 2, light, mesh["depth"]])
+    is_cortex = np.linalg.norm(mesh["pial"] - mesh["white"], axis=1, keepdims=True) > _THINNEST
+    middle = np.where(is_cortex, (mesh["white"] + mesh["pial"]) / 2, NOWHERE)
+    values = np.column_stack([middle, light, mesh["depth"]])
     view = np.full((*shown.shape, 5), [NOWHERE, NOWHERE, NOWHERE, 1, np.nan], np.float32)
     view[rows, columns] = np.einsum("pc,pcv->pv", weights / weights.sum(axis=1, keepdims=True), values[corners])
     return view

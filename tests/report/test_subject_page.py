@@ -65,7 +65,7 @@ def test_ready_parcels_need_no_home_and_no_heavy_import(tmp_path):
         "print([name for name in ('nilearn', 'torch', 'matplotlib.pyplot') if name in sys.modules])"
     )
     arguments = [tmp_path / "in", tmp_path / "out", "participant", "--n-nulls", "0", "--nprocs", "1"]
-    environment = {"HOME": str(one(tmp_path / "in", "dataset_description.json"))}  # a file, so nothing fits under it
+    environment = {"HOME": str(tmp_path / "in/dataset_description.json/home")}  # under a file, so it cannot be made
     done = subprocess.run([sys.executable, "-c", script, *arguments], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == "[]" and "atplotlib" not in done.stderr, done.stderr
     assert "Each row is a parcel" in page(tmp_path / "out/sub-01.html").sections["signal"]

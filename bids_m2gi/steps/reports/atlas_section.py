@@ -21,7 +21,7 @@ from bids_m2gi.steps.reports.shelf import table
 
 _K = "Parcels (k)"
 _SERIES = {**METHODS, "random": "Random parcels", "coordinates": "Coordinates only"}
-_KEY = {
+_KEY: dict[str, dict[str, Any]] = {
     "K-means": {"color": BLUE, "marker": "o"},
     "Ward": {"color": ORANGE, "marker": "s", "markerfacecolor": "none", "markersize": 4.5, "linestyle": "--"},
     "Random parcels": {"color": GREY, "linestyle": "-.", "marker": ".", "linewidth": 0.9},

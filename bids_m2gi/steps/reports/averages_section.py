@@ -19,6 +19,7 @@ from bids_m2gi.steps.reports.findings import MAX_GROUPS, Findings, first_views
 from bids_m2gi.steps.reports.shelf import ALPHA, group_of, table, view_name
 
 MAX_EDGES = 150
+MAX_REGIONS = 120
 _EDGES = {
     "contrast": "Contrast",
     "node_1": "Region",
@@ -106,7 +107,7 @@ def _edge_figures(found: Findings, view: str, names: list[str], edges: pd.DataFr
     name, title = f"cohort-{group_of(contrast)}_{stem(view_entities(view))}", f"{view_name(view)}, {contrast}"
     which = f"The edges that pass the false discovery rate or lie in a significant connected set ({len(edges):,})"
     placed = np.flatnonzero(np.isfinite(points[ends]).all(axis=(1, 2)))[:MAX_EDGES]
-    reading = f"{which}, by their t. Red edges are higher in the first group."
+    reading = f"{which}, by their t, among the regions that have one. Red edges are higher in the first group."
     if len(placed) and is_mni(found.study.space or ""):
         brain = coarse_template()
         svg = edges_on_brain(points[ends[placed]], t[placed], points, brain.data, brain.grid.affine)
@@ -117,7 +118,12 @@ def _edge_figures(found: Findings, view: str, names: list[str], edges: pd.DataFr
         reading += " No brain is drawn, because the regions' places in MNI space are not known."
     values = np.zeros((len(names), len(names)))
     values[tuple(ends.T)] = values[tuple(ends.T[::-1])] = t
-    involved = [row for row in found.order(view, names).rows if values[row].any()]
-    order = Order(np.array(involved), [names[row] for row in involved], noun="Region with such an edge")
+    degrees = np.count_nonzero(values, axis=1)
+    busiest = np.argsort(-degrees, kind="stable")[:MAX_REGIONS]
+    involved = [row for row in found.order(view, names).rows if degrees[row] and row in busiest]
+    reading += f" Only the {MAX_REGIONS} regions with the most are drawn." * int(
+        np.count_nonzero(degrees) > MAX_REGIONS
+    )
+    order = Order(np.array(involved), [names[row] for row in involved])
     svg = matrices([Matrix(contrast, values, order, signed_scale([values], "t"))], 2)
     yield found.figure(f"{name}_desc-edges", svg, f"Edges that differ: {title}", reading)

@@ -148,15 +148,14 @@ class Findings(Shelf):
     ) -> list[Matrix]:
         """The groups' matrices, and then each one's difference from the reference."""
         shown = [Matrix(name, values, order, scale, diagonal) for name, values in own.items()]
-        if self.reference in own and len(own) > 1:
-            base = self.reference
+        if (base := self.reference) and base in own and len(own) > 1:
             differences = {f"{name} − {base}": own[name] - own[base] for name in own if name != base}
             signed = signed_scale(list(differences.values()), "Difference")
             shown += [Matrix(name, values, order, signed, diagonal) for name, values in differences.items()]
         return shown
 
 
-def first_views(views: Sequence[str]) -> tuple[Sequence[str], list[Notice]]:
+def first_views(views: list[str]) -> tuple[list[str], list[Notice]]:
     """The views that get figures, and a line about any others."""
     others = views[MAX_VIEWS:]
     return views[:MAX_VIEWS], [Notice(f"These views are only in the files: {listing(others)}.")] if others else []

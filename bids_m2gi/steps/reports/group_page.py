@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
 from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.config import GROUP_STEPS
 from bids_m2gi.dataset.naming import group_file
@@ -88,13 +90,15 @@ def _summary(found: Findings) -> Iterator[Block]:
     file = group_file("subjects.tsv")
     people = found.read(file)
     links = found.pages(people["participant_id"])
-    columns = {"participant_id": "Subject", "group": "Group", "participant": "Participant level"}
-    columns |= {step: step.capitalize() for step in GROUP_STEPS} | {"note": "Note"}
-    entered = people[[step for step in ("participant", *GROUP_STEPS) if (people[step] == "yes").any()]]
-    if len(left_out := people[(entered == "no").any(axis=1)]):
-        shown = {name: heading for name, heading in columns.items() if name in entered or name not in GROUP_STEPS}
-        reading = "The subjects who did not enter a step that others did, and why."
-        yield table("Who was left out", reading, left_out, shown, file, most=200, links=links)
+    who = {"participant_id": "Subject", "group": "Group"}
+    missed = people[[step for step in GROUP_STEPS if (people[step] == "yes").any()]] == "no"
+    steps = [", ".join(missed.columns[row]) for row in missed.to_numpy(bool)]
+    rows = people.assign(steps=np.where(people["participant"] == "yes", steps, "all"))
+    if len(rows := rows[rows["steps"] != ""]):
+        reading, columns = "The subjects who missed a step that others entered.", {"steps": "Steps", "note": "Why"}
+        yield table("Who was left out", reading, rows, who | columns, file, most=200, links=links)
+    columns = who | {"participant": "Participant level"} | {step: step.capitalize() for step in GROUP_STEPS}
+    columns["note"] = "Note"
     yield from comparison_section.survivors(found)
     reading = "Who entered which step. A subject's name leads to their own report."
     yield table("All subjects", reading, people, columns, file, most=MAX_SUBJECTS, folded=True, links=links)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.dataset.naming import group_file, view_entities
-from bids_m2gi.report.blocks import Block, Fact, Notice
+from bids_m2gi.report.blocks import Block, Fact, Notice, Tone
 from bids_m2gi.report.charts import Panel, curves, strips
 from bids_m2gi.report.drawing import styles
 from bids_m2gi.report.page import number
@@ -56,7 +56,11 @@ def fact(found: Findings) -> Fact:
     )
     if groups is not None:
         detail += " The groups differ in it." if differs else " No difference between the groups was found."
-    return Fact("Head motion", f"{number(motion.median())} mm", detail, "warning" if differs else "plain", "motion")
+    summary = found.table("qcfc")
+    if is_left := summary is not None and (share := summary["share_significant_fdr"].max()) > ALPHA:
+        detail += f" Up to {share:.0%} of a view's edges correlate with it."
+    tone: Tone = "warning" if differs or is_left else "plain"
+    return Fact("Head motion", f"{number(motion.median())} mm", detail, tone, "motion")
 
 
 def blocks(found: Findings) -> Iterator[Block]:

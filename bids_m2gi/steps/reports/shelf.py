@@ -78,10 +78,12 @@ def run_name(stored: StoredRun) -> str:
 def subject_records(records: Records, subject: str) -> list[Record]:
     """The jobs that made a subject's present networks, in the order in which they ran."""
     networks = records.get(f"{subject}/networks")
-    runs = [record for name in (networks.after if networks else ()) if (record := records.get(name))]
-    labels = {name.rpartition("/")[2] for name in (networks.after if networks else ())} | {"anat"}
+    if networks is None:
+        return []
+    runs = [record for name in networks.after if (record := records.get(name))]
+    labels = {name.rpartition("/")[2] for name in networks.after} | {"anat"}
     raw = [record for record in records.under(f"{subject}/preprocess") if record.name.rpartition("/")[2] in labels]
-    return [*raw, *runs, *filter(None, [networks])]
+    return [*raw, *runs, networks]
 
 
 def group_of(contrast: str) -> str:

@@ -13,7 +13,7 @@ from bids_m2gi.dataset.quality import quality_file
 from bids_m2gi.dataset.subjects import StoredNetwork, StoredRun, SubjectIndex, index_file, read_index
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
-from bids_m2gi.report.blocks import Block, Choice, Fact, Facts, Notice, Page, Section, Text
+from bids_m2gi.report.blocks import Block, Choice, Fact, Facts, Notice, Page, Section, Tone, Text
 from bids_m2gi.report.carpet import carpet
 from bids_m2gi.report.matrices import Matrix, matrices, order_of, scale_of
 from bids_m2gi.report.page import counted, number, render
@@ -72,7 +72,7 @@ def _facts(index: SubjectIndex) -> Iterator[Fact]:
     if index.runs:
         seconds, volumes = (sum(run.quality.get(key) or 0 for run in used) for key in ("kept_seconds", "kept_volumes"))
         detail = f"{counted(volumes, 'volume')} kept" + (f", {seconds / 60:.1f} minutes." if seconds else ".")
-        tone = "good" if used == index.runs else "warning" if used else "bad"
+        tone: Tone = "good" if used == index.runs else "warning" if used else "bad"
         yield Fact("Runs used", f"{len(used)} of {len(index.runs)}", detail if volumes else "", tone, "signal")
     if moved := [run.quality["mean_fd"] for run in used if run.quality.get("mean_fd") is not None]:
         censored = counted(sum(run.quality.get("censored_volumes") or 0 for run in used), "volume")

@@ -20,13 +20,11 @@ from bids_m2gi.steps.reports.shelf import sentence, table, view_name
 
 _FOLDER, _FILE = Path("augmented"), group_file("augmentation_scores.tsv")
 _SOURCES = {"synthetic": "Synthetic", "real": "Other real subjects", "baseline": "Gaussian baseline"}
-_KEY = dict(
-    zip(
-        _SOURCES.values(),
-        [{"color": BLUE, "marker": "o"}, {"color": GREY, "marker": "D"}, {"color": ORANGE, "marker": "s"}],
-        strict=True,
-    )
-)
+_KEY = {
+    _SOURCES["synthetic"]: {"color": BLUE, "marker": "o"},
+    _SOURCES["real"]: {"color": GREY, "marker": "D"},
+    _SOURCES["baseline"]: {"color": ORANGE, "marker": "s"},
+}
 _SCORES = {
     "valid": ("Valid", "Share"),
     "variance": ("Variance", "Ratio to real"),
@@ -48,7 +46,7 @@ def fact(found: Findings) -> Fact:
     if verdicts.empty or verdicts["value"].isna().any():
         own = scores[(scores["source"] == "synthetic") & scores["metric"].isin(_SCORES)]
         causes = own["note"][own["value"].isna()].dropna()
-        detail = f"Some scores are n/a. {sentence(causes.iloc[0], capital=True) if len(causes) else ''}"
+        detail = f"A check could not be made. {sentence(causes.iloc[0], capital=True) if len(causes) else ''}"
         return Fact(question, "No verdict", detail, section="synthetic")
     detail = "Valid, as varied as real ones, new, and hard to tell from held-out subjects, in every view."
     return Fact(question, "Passed their checks", detail, "good", "synthetic")

@@ -77,7 +77,7 @@ def blocks(found: Findings) -> Iterator[Block]:
     yield from _scores(found)
     yield from _ablations(found)
     yield from _regions(found)
-    yield from _deviations(found, list(views))
+    yield from _deviations(found, views)
 
 
 def _cohorts(found: Findings, **entities: object) -> tuple[list[str], dict]:
@@ -134,6 +134,7 @@ def _training(found: Findings) -> Iterator[Block]:
     rows = history.assign(
         series=history["subjects"].str.capitalize(), at=history["epoch"] + earlier * (history["phase"] == "joint")
     )
+    rows["centeredness"] = rows["centeredness"].where(rows["phase"] == "joint")  # no loss before that
     kept = rows["at"][rows["kept"] == 1].max()
     shown = [
         Panel(loss.capitalize(), rows.assign(value=rows[loss]), "Loss", "Epoch", chosen=kept)
@@ -162,7 +163,7 @@ def _scores(found: Findings) -> Iterator[Block]:
     reading = (
         "On held-out subjects, as mean and SD over the folds. R² is 0 if every subject is given the mean, and a "
         "collapsed model keeps none of the variance between subjects. No template is more central than the geometric "
-        "median, so a distance near 1 is the best there is."
+        "median, so a distance near 1 is the best there is. A view that is no larger than the CBT can have an R² of 1."
     )
     yield found.figure(
         "desc-templatescores", dots(shown, styles(list(_METHODS.values()))), "The template's checks", reading

@@ -56,7 +56,7 @@ def tissue_bands(shelf: Shelf, index: SubjectIndex, stored: StoredRun, rows: int
 
 def coverage(shelf: Shelf, index: SubjectIndex) -> Figure:
     runs = [_series(shelf, index, stored) for stored in index.runs if stored.voxels]
-    share = Volume(np.mean([run.mask for run in runs], axis=0, dtype=np.float32), runs[0].grid)
+    share = Volume(np.stack([run.mask for run in runs]).mean(axis=0), runs[0].grid)
     on_template = is_mni(index.settings["space"])
     box = TEMPLATE_BOX if on_template else box_of(share)
     layout = mosaic(cuts_through(box), box, np.ptp(box, axis=0).max() / 125)

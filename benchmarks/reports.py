@@ -1,0 +1,114 @@
+"""Time the two pages, each in a fresh process, and the atlas on the cortex beside nilearn's surface plots.
+
+It simulates the demo's cohort and runs both levels first, unless finished output folders are given. Their pages
+are then drawn again in place, with the same content.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+import numpy as np
+from _measure import m2gi, measure, print_table
+
+from bids_m2gi.dataset import backdrop
+from bids_m2gi.dataset.derivative import read_description, subjects_in
+from bids_m2gi.report import atlases
+from bids_m2gi.report.drawing import PALETTE
+from bids_m2gi.simulate.cohort import Simulation
+
+DRAW = """
+import sys, time
+from pathlib import Path
+import pandas  # the job before has imported it
+from bids_m2gi.dataset.records import Record
+from bids_m2gi.job import Run, Workplace
+from bids_m2gi.steps import reports
+
+source, out, name = sys.argv[1:]
+for _ in range(2):
+    run, start = Run(Workplace(Path(out), Path(out), {"input": Path(source)}), Record("benchmark")), time.perf_counter()
+    reports.group(run) if name == "group" else reports.subject(run, name)
+    print(time.perf_counter() - start)
+Path(out, "logs/jobs/benchmark.begun").unlink()
+"""
+
+
+def pages(out):
+    source = url2pathname(urlparse(read_description(out)["DatasetLinks"]["input"]).path)
+    subjects = subjects_in(out)
+    for name in (subjects[0], "group"):
+        if (page := out / f"{name}.html").exists():
+            drawn = measure(sys.executable, "-c", DRAW, source, out, name)
+            seconds = [f"{float(line):.2f}" for line in drawn.log.split()[-2:]]
+            yield [
+                out.name,
+                len(subjects),
+                page.name,
+                *seconds,
+                f"{page.stat().st_size / 1e6:.1f}",
+                f"{drawn.peak_mb:.0f}",
+            ]
+
+
+def ours(simulation, count):
+    labels, grid = simulation.parcels, simulation.grid
+    left, right = backdrop.hemisphere("left"), backdrop.hemisphere("right")
+    sheet = atlases.on_cortex(left, right, grid.to_mm(np.argwhere(labels)), grid.zooms[0])
+    for _ in range(count):
+        atlases.gallery({"": [sheet.painted(labels[labels > 0], atlases.palette(PALETTE))]}, ["Atlas"], sheet.labels)
+
+
+def nilearns(simulation, count):
+    import matplotlib.pyplot as plt
+    import nibabel as nib
+    from nilearn import plotting
+
+    image = nib.Nifti1Image(simulation.parcels.astype(np.float32), simulation.grid.affine)
+    for _ in range(count):
+        figure, _ = plotting.plot_img_on_surf(image, inflate=True, threshold=0.5, colorbar=False)
+        figure.canvas.draw()
+        plt.close(figure)
+
+
+def timed(draw, *arguments):
+    draw(*arguments[:-1], 0)  # the imports
+    start = time.perf_counter()
+    draw(*arguments)
+    return f"{time.perf_counter() - start:.2f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("outputs", nargs="*", type=Path)
+    parser.add_argument("--quick", action="store_true")
+    options = parser.parse_args()
+    simulation = Simulation({"POAG": 2, "HC": 2}, resolution=8) if options.quick else Simulation()
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs = [folder.resolve() for folder in options.outputs] or [Path(scratch, "demo")]
+        if not options.outputs:
+            source, fewer = (
+                simulation.write(Path(scratch, "input")),
+                ["--n-parcels", 3, "--n-splits", 1] * options.quick,
+            )
+            for level in ("participant", "group"):
+                m2gi(source, outputs[0], level, "--resolution", simulation.resolution, "--n-nulls", 5, *fewer)
+        header = ["Study", "Subjects", "Page", "Seconds, with imports", "Seconds, again", "MB", "Peak memory, MB"]
+        print_table(header, [row for out in outputs for row in pages(out)])
+    count = 1 if options.quick else 6
+    print()
+    print_table(
+        [f"{count} atlases on four views of the cortex", "Seconds"],
+        [
+            ["m2gi", timed(ours, simulation, count)],
+            ["nilearn's `plot_img_on_surf`", timed(nilearns, simulation, count)],
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
