@@ -15,21 +15,21 @@ from bids_m2gi.science.inference.design import Comparison, adjusted_comparison, 
 
 def stages(config: Config, study: Study) -> Iterator[Stage]:
     for_metrics, for_edges = _memory_mb(study)
+    compared = None
     try:
-        comparison, reason = _comparison(config.groups, study)
+        compared, reason = _comparison(config.groups, study)
     except Skipped as skipped:
-        comparison = None
         described = Job("group/compare/metrics", "compare.metrics.describe", mem_mb=for_metrics)
         jobs = [refusal("group/compare/groups", skipped), described]
     else:
-        metrics, edges = _arguments(config.groups, study, comparison, reason)
+        metrics, edges = _arguments(config.groups, study, compared, reason)
         jobs = [
             Job("group/compare/metrics", "compare.metrics.compare", metrics, mem_mb=for_metrics),
             Job("group/compare/edges", "compare.edges.compare", edges, threaded=True, mem_mb=for_edges),
         ]
     if motion_of(study.participants).notna().sum() > 1:
         functional = [view for view in study.views("brain") if modality_of(view) == "functional"]
-        motion = {"views": functional, "compared": comparison}
+        motion = {"views": functional, "compared": compared}
         jobs.append(Job("group/compare/motion", "compare.motion.check", motion, mem_mb=for_edges))
     yield Stage("Comparison", jobs)
 

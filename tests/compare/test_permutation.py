@@ -6,6 +6,8 @@ from itertools import permutations
 import bct
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 from bids_m2gi.science.inference.edges import compare_edges, edge_outcomes, false_discovery_rate
@@ -110,3 +112,16 @@ def test_sparse_counts_in_a_small_group_are_not_false_discoveries():
     model = LinearModel(Design.unadjusted(np.arange(60) < 6), np.log1p(counts))
     found = compare_edges(model, 60, draw_permutations(model.design.sites, 200, 0), 3.1)
     assert np.nanmin(false_discovery_rate(model.p)) < 0.05 < np.nanmin(false_discovery_rate(found.p))
+
+
+@pytest.mark.filterwarnings("error")
+@given(n=st.integers(1, 4), missing=st.sampled_from([0, 0.3, 1]), levels=st.integers(1, 3), seed=st.integers(0, 99))
+def test_tiny_constant_and_missing_networks_give_a_p_value_or_a_reason(n, missing, levels, seed):
+    rng = np.random.default_rng(seed)
+    matrices = np.where(rng.random((7, n, n)) < missing, np.nan, rng.integers(levels, size=(7, n, n)))
+    design = Design(np.arange(7) < 3, rng.integers(2, size=(7, 1)) * 1.0, np.arange(7) % 2, np.ones((1, 7), bool))
+    model, shuffles = LinearModel(design, edge_outcomes(matrices, "count")), draw_permutations(design.sites, 9, seed)
+    found = compare_edges(model, n, shuffles, 1.0)
+    for p in (found.p, false_discovery_rate(found.p)):
+        assert np.array_equal((p > 0) & (p <= 1), np.equal(model.why, None))
+    assert found.sizes.sum() == (np.abs(model.t) > 1).sum()

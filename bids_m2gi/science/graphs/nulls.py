@@ -122,7 +122,7 @@ class _PairTable:
         free = load[0] + load[1] == 4
         np.subtract.at(self.load, (new + (old - new) * free).ravel(), self.ONE)
         second ^= (second[0] ^ second[1]) * free
-        return np.count_nonzero(free)
+        return int(np.count_nonzero(free))
 
 
 def measure(edges: np.ndarray, weights: np.ndarray, degree: np.ndarray) -> Measures:

@@ -13,8 +13,8 @@ from bids_m2gi.science.inference.model import FEWEST_PER_GROUP, Design, LinearMo
 
 MOTION = "mean_fd"
 LOG_MOTION = "log(mean_fd)"
-CURVED = 0.01
-"""The p-value under which the groups differ in log FD by more than a straight line in FD accounts for."""
+CURVED = 0.1
+"""The p-value under which log FD is added. It is lenient: a needless term costs little, and a missed one a bias."""
 
 CONFOUNDED = 0.99
 """The share of the group variable's variance that the other terms may explain before there is no comparison."""

@@ -80,6 +80,8 @@ def _components(signed: np.ndarray, above: np.ndarray, ends: np.ndarray) -> tupl
     Each network and each sign has its own copy of the nodes, so one search labels them all.
     """
     marked = np.flatnonzero(above)
+    if not len(marked):
+        return marked, marked
     network, edge = np.divmod(marked, ends.shape[1])
     n = ends.max() + 1
     nodes = ends[:, edge] + n * (2 * network + (signed.ravel()[marked] > 0))

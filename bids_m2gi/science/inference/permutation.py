@@ -60,7 +60,8 @@ def null_scores(model: LinearModel, permutations: np.ndarray) -> Iterator[np.nda
     for start in range(0, len(permutations), step):
         batch = permutations[start : start + step]
         scores = [_block_scores(block, restrict(batch, block.rows)) for block in model.blocks]
-        yield np.hstack([*scores, np.zeros((len(batch), 1), np.float32)]).take(place, axis=1).reshape(-1, *model.shape)
+        untested = np.zeros((len(batch), 1), np.float32)
+        yield np.hstack([*scores, untested]).take(place, axis=1).reshape(len(batch), *model.shape)
 
 
 def _block_scores(block: Block, permutations: np.ndarray) -> np.ndarray:

@@ -140,7 +140,7 @@ def _write_properties(run: Run, outcomes: Outcomes) -> None:
 def _fit(comparison: Comparison, outcomes: Outcomes) -> tuple[LinearModel, pd.DataFrame]:
     values = outcomes.values[comparison.rows]
     model = LinearModel(comparison.design, values)
-    described = {}
+    described: dict[str, np.ndarray] = {}
     for side in ("group", "reference"):
         summaries = [_summary(values[comparison.sides(index)[side]]) for index in range(len(comparison.groups))]
         described |= {f"{name}_{side}": np.array([found[name] for found in summaries]) for name in ("mean", "sd")}
