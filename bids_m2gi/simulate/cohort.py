@@ -2,7 +2,7 @@
 
 The visual cortex is cut into shells about each occipital pole. A parcel lies on both sides, and wraps round the ones
 before it, so coordinates alone do not find it. The rest of the brain is cut into patches, each in one network.
-In patients, the first two visual parcels share less signal, and the occipital cortex is thinner.
+In patients, the visual parcels share less signal, and the occipital cortex is thinner.
 """
 
 from collections.abc import Mapping
@@ -89,12 +89,12 @@ class Simulation:
         return np.where(self.parcels > 0, self.parcels, labels)
 
     def signals(self, rng: np.random.Generator, is_patient: bool) -> np.ndarray:
-        """Each region's signal (volumes, regions): its own, its network's, and what the first two parcels share."""
+        """Each region's signal (volumes, regions): its own, its network's, and what the visual parcels share."""
         count = self.n_parcels + _N_PATCHES
         networks = _slow_noise(rng, self.n_volumes, _N_NETWORKS)[:, np.arange(count) % _N_NETWORKS]
         signals = _slow_noise(rng, self.n_volumes, count) + networks * rng.normal(0.9, 0.1, count)
         signals += 0.4 * _slow_noise(rng, self.n_volumes, 1)
-        signals[:, :2] += (0.0 if is_patient else 1.3) * _slow_noise(rng, self.n_volumes, 1)
+        signals[:, : self.n_parcels] += (0.0 if is_patient else 1.1) * _slow_noise(rng, self.n_volumes, 1)
         return signals / signals.std(axis=0)
 
     def write(self, folder: Path) -> Path:
