@@ -131,7 +131,9 @@ def _dots(axes: Axes, panel: Panel, names: Sequence[str], key: Key, stagger: flo
         low, high = min(rows["value"].min(), panel.band[0]), max(rows["value"].max(), panel.band[0])
         high = max(high, panel.band[1]) if np.isfinite(panel.band[1]) else high + 0.05
         margin = 0.08 * (high - low) or 0.05
-        axes.axvspan(panel.band[0], min(panel.band[1], high + margin), color=GREEN, alpha=0.15, linewidth=1.5)
+        if panel.band[0] == panel.band[1]:
+            axes.axvline(panel.band[0], color=GREEN, alpha=0.15, linewidth=7)
+        axes.axvspan(panel.band[0], min(panel.band[1], high + margin), color=GREEN, alpha=0.15, linewidth=0)
         axes.set_xlim(low - margin, high + margin)
 
 

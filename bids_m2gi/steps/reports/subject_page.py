@@ -13,7 +13,7 @@ from bids_m2gi.dataset.quality import quality_file
 from bids_m2gi.dataset.subjects import StoredNetwork, StoredRun, SubjectIndex, index_file, read_index
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
-from bids_m2gi.report.blocks import Block, Choice, Fact, Facts, Notice, Page, Section, Tone, Text
+from bids_m2gi.report.blocks import Block, Choice, Fact, Facts, Notice, Page, Section, Text, Tone
 from bids_m2gi.report.carpet import carpet
 from bids_m2gi.report.matrices import Matrix, matrices, order_of, scale_of
 from bids_m2gi.report.page import counted, number, render
@@ -114,9 +114,9 @@ def _carpet(shelf: Shelf, index: SubjectIndex, stored: StoredRun) -> Iterator[Bl
     if volumes is not None:
         reading += ["The line is the head's movement between volumes; coloured volumes were dropped."]
     if bands:
-        row = "a voxel, denoised" if stored.voxels else "a parcel"
+        row = "a denoised voxel" if stored.voxels else "a parcel"
         reading += [
-            f"Each row is {row} and scaled to unit variance. Stripes down all rows are a signal that the whole "
+            f"Each row is {row}, scaled to unit variance. Stripes down all rows are a signal that the whole "
             "brain shares, often from motion or breathing."
         ]
     svg = carpet(bands, volumes, index.settings.get("fd_thresh", 0))

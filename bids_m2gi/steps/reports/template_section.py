@@ -8,7 +8,7 @@ import pandas as pd
 
 from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.dataset.naming import group_file, stem, view_entities
-from bids_m2gi.report.blocks import Block, Choice, Fact, Heading
+from bids_m2gi.report.blocks import Block, Choice, Fact, Heading, Notice
 from bids_m2gi.report.charts import Panel, curves, dots, spread, strips
 from bids_m2gi.report.drawing import BLUE, ORANGE, styles
 from bids_m2gi.report.matrices import matrices, order_of, scale_of, signed_scale
@@ -40,6 +40,8 @@ _NODES = {
     "paper": "The nodes and weights are the model's own, and have no unit.",
 }
 _TOP = 10
+_WHOLE = 0.9999
+"""An R² above this is that of a view which the CBT holds as it is."""
 
 
 def fact(found: Findings) -> Fact:
@@ -57,9 +59,10 @@ def fact(found: Findings) -> Fact:
     if passed["value"] != 1:
         return Fact(question, "No verdict", sentence(str(passed["note"]), capital=True), section="template")
     own = scores[(scores["metric"] == "r2") & scores["method"].isin(["pooling", "paper"])]["value"].dropna()
+    own = own[own < _WHOLE]
     span = " to ".join(dict.fromkeys(f"{value:.2f}".replace("-", "−") for value in (own.min(), own.max())))
-    detail = "It did not collapse." + f" Held-out R² of the views: {span}." * bool(len(own))
-    return Fact(question, "Passed its checks", detail, "good", "template")
+    detail = f"Held-out R² of the views that it compresses: {span}." if len(own) else "It keeps every view whole."
+    return Fact(question, "Passed its checks", f"It did not collapse. {detail}", "good", "template")
 
 
 def blocks(found: Findings) -> Iterator[Block]:
@@ -129,6 +132,7 @@ def _decoded(found: Findings, view: str) -> Iterator[Block]:
 def _training(found: Findings) -> Iterator[Block]:
     history = found.table("template_training")
     if history is None:
+        yield Notice("There are no training curves: every view has the CBT's size, so there were no weights to train.")
         return
     earlier = history["epoch"][history["phase"] != "joint"].max() if history["phase"].nunique() > 1 else 0
     rows = history.assign(
