@@ -8,47 +8,15 @@ of equal size, all scores and each subject's networks.
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-import psutil
+from _measure import m2gi, print_table
 
 from bids_m2gi.resources import available_cpus
 from bids_m2gi.simulate.voxels import VoxelCohort
-
-
-def run_m2gi(folders, options):
-    """Seconds up to the report, CPU seconds, the peak of the processes' summed resident MB, and each stage's start."""
-    command = [sys.executable, "-m", "bids_m2gi", *map(str, folders), "group", "--steps", "atlas", *options]
-    start, before, peak, starts, text = time.perf_counter(), os.times(), 0, {}, ""
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, stdout=log) as process:
-        while process.poll() is None:
-            time.sleep(0.1)
-            text = os.pread(log.fileno(), 10**7, 0).decode()
-            for line in text.splitlines():
-                if " to run, " in line:
-                    starts.setdefault(line.split(": ")[1], time.perf_counter() - start)
-            if "Report" not in starts:
-                peak = max(peak, resident_mb(process.pid))
-    if not (folders[1] / "group" / "atlases.json").exists():
-        sys.exit(text)
-    if process.returncode:
-        print(text[-1500:], file=sys.stderr)
-    after, total = os.times(), time.perf_counter() - start
-    return total, sum(after[2:4]) - sum(before[2:4]), peak, starts
-
-
-def resident_mb(pid):
-    try:
-        parent = psutil.Process(pid)
-        return sum(own.memory_info().rss for own in [parent, *parent.children(recursive=True)]) / 2**20
-    except psutil.NoSuchProcess:
-        return 0
 
 
 def timed(function, *arguments):
@@ -89,24 +57,20 @@ def main():
     cohort = VoxelCohort("shells", n_parcels=6, resolution=resolution, n_volumes=230, signal=0.5)
     with tempfile.TemporaryDirectory() as folder:
         folders = cohort.write(Path(folder), dict(zip(("POAG", "HC"), sizes, strict=True)), available_cpus())
-        total, cpu, peak, starts = run_m2gi(folders, ["--n-splits", str(given.n_splits), *options])
+        ours = m2gi(*folders, "group", "--steps", "atlas", "--n-splits", given.n_splits, *options)
         found = json.loads((folders[1] / "group" / "atlases.json").read_text())
     print(f"{sum(sizes)} subjects, {cohort.seeds.sum():,} x {cohort.targets.sum():,} voxels, {given.n_splits} splits.")
     print(f"Planted k: {cohort.n_parcels}. Recommended: {found['recommended']['all']['atlas']}.\n")
-    print("| What | Seconds |\n|---|---|")
-    for stage, seconds in zip(starts, np.diff([*starts.values(), total]), strict=True):
-        print(f"| m2gi: {stage} | {seconds:.1f} |")
-    print(
-        f"| **m2gi in all** (peak {peak:.0f} MB before the report, {cpu:.0f} s of CPU) | **{total:.1f}** |", flush=True
-    )
+    rows = [(f"m2gi, with its report (peak {ours.peak_mb:.0f} MB)", round(ours.seconds))]
     if given.every:
         averages = 3 * (1 + 2 * given.n_splits)
         counts = {"Fisher z": sum(sizes), "K-means, k = 2 to 10": averages, "Ward": averages}
         each = literal_seconds(cohort, 1 if given.quick else given.every, range(2, 11))
         for (name, count), seconds in zip(counts.items(), each, strict=True):
-            print(f"| literal: {name}, {count} x {seconds:.1f} s | {count * seconds:.0f} |")
+            rows.append((f"literal {name}: {count} x {seconds:.1f} s", round(count * seconds)))
         literal = each @ list(counts.values())
-        print(f"| **literal in all** ({literal / total:.0f} times m2gi's) | **{literal:.0f}** |")
+        rows.append((f"literal in all: {literal / ours.seconds:.0f} times m2gi's", round(literal)))
+    print_table(("What", "Seconds"), rows)
 
 
 if __name__ == "__main__":

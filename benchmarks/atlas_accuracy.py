@@ -15,13 +15,13 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pandas as pd
+from _measure import m2gi, print_table
 from atlas import literal_z
 from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 import bids_m2gi
-from bids_m2gi.cli import main as m2gi
 from bids_m2gi.config import Parcellation
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.masks import target_mask
@@ -46,6 +46,9 @@ def _inertia(rows, labels):
 
 def exact(given):
     """Through the command line, with every n-th target, so that the literal method ends in minutes."""
+    if not os.environ.get("M2GI_TEST_DATA"):
+        print("exact is skipped: M2GI_TEST_DATA does not name the folder of real data.")
+        return
     grid, ks = Grid.mni(6 if given.quick else 3), [*range(2, 11), 23, 50, 200]
     thinned = np.zeros(grid.shape, np.uint8)
     thinned.flat[np.flatnonzero(target_mask(None, grid))[:: given.every]] = 1
@@ -54,8 +57,8 @@ def exact(given):
         nib.save(nib.Nifti1Image(thinned, grid.affine), mask)
         common = [f"{os.environ['M2GI_TEST_DATA']}/forrest-mni", out, "--resolution", int(grid.zooms[0])]
         common += ["--n-nulls", 0, "--nprocs", given.nprocs, "--device", given.device, "--target-mask", mask]
-        m2gi([*map(str, common), "participant"])
-        m2gi([*map(str, [*common, "group", "--steps", "atlas", "--save-voxel-matrix", "--n-parcels", *ks])])
+        m2gi(*common, "participant")
+        m2gi(*common, "group", "--steps", "atlas", "--save-voxel-matrix", "--n-parcels", *ks)
         series, brain = np.load(next(out.rglob("sub-*_voxels.npy"))).astype(float), _image(out, "sub-*_mask.nii.gz") > 0
         seeds, targets = (_image(out, f"*label-{label}_mask.nii.gz") > 0 for label in ("seed", "target"))
         matrix = np.tanh(literal_z(series[seeds[brain]], series[targets[brain]]))
@@ -136,7 +139,7 @@ def weight(given):
 def main():
     parts = {part.__name__: part for part in (exact, halves, choice, weight)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", nargs="?", choices=parts, help="by default all but halves, which is slow on a CPU")
     parser.add_argument("--quick", action="store_true", help="coarser voxels and fewer cohorts")
     parser.add_argument("--every", type=int, default=32, help="exact: use every n-th target")
     parser.add_argument("--n-splits", type=int, default=10, help="halves")
@@ -144,9 +147,11 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--nprocs", type=int, default=available_cpus())
     given = parser.parse_args()
-    table = pd.DataFrame(parts[given.part](given)).round(4)
-    for row in [table.columns, ["---"] * table.shape[1], *table.itertuples(index=False)]:
-        print("|", " | ".join(map(str, row)), "|")
+    for part in [parts[given.part]] if given.part else [exact, choice, weight]:
+        table = pd.DataFrame(part(given)).round(4)
+        if len(table):
+            print_table(table.columns, table.itertuples(index=False))
+            print()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from bids_m2gi.errors import DataError
 FORMAT_VERSION = 1
 SUMMARY = group_file("atlases.json")
 SUMMARY_JOB = "group/atlas/evaluation"
-SETUP = Path("group/atlas/setup.json")
+SETUP = group_file("atlas_design.json")
 
 
 def image_file(study: Study, ending: str, **entities: object) -> Path:
@@ -29,19 +29,16 @@ def regions_file(study: Study, label: str, is_reference: bool) -> Path:
     return group_file("regions.tsv", atlas=label) if is_reference else image_file(study, "dseg.tsv", atlas=label)
 
 
-def arrays_file(job: str) -> Path:
-    """Where a job of the step leaves arrays for those after it."""
-    return Path(f"{job}.npz")
-
-
-def write_arrays(out: Writer, job: str, arrays: Mapping[str, Any]) -> None:
-    with out.staged(arrays_file(job)) as partial:
+def write_arrays(work: Writer, job: str, arrays: Mapping[str, Any]) -> None:
+    """Leave a job's arrays in the work folder, for the jobs after it."""
+    with work.staged(f"{job}.npz") as partial:
         np.savez_compressed(partial, format_version=FORMAT_VERSION, **arrays)
 
 
-def read_arrays(root: Path, job: str) -> dict[str, np.ndarray]:
-    with np.load(require(root / arrays_file(job))) as stored:
-        return _checked(dict(stored), root / arrays_file(job))
+def read_arrays(work: Writer, job: str) -> dict[str, np.ndarray]:
+    path = require(work.root / f"{job}.npz")
+    with np.load(path) as stored:
+        return _checked(dict(stored), path)
 
 
 def write_versioned(out: Writer, file: Path, content: Mapping[str, Any]) -> None:

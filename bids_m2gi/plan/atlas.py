@@ -31,8 +31,8 @@ def stages(config: Config, study: Study) -> Iterator[Stage]:
     atlas = config.atlas
     if not is_mni(str(study.space)) and not (atlas.seed_mask and atlas.target_mask):
         raise Skipped(f"The default masks lie in MNI152 space. Give --seed-mask and --target-mask in {study.space}.")
-    arguments = {"seed": atlas.seed_mask, "target": atlas.target_mask, "references": _references(config, study)}
-    arguments |= {"n_parcels": sorted(set(atlas.n_parcels)), "n_splits": atlas.n_splits}
+    masks = {"seed": atlas.seed_mask, "target": atlas.target_mask, "references": _references(config, study)}
+    arguments = {**masks, "n_parcels": sorted(set(atlas.n_parcels)), "n_splits": atlas.n_splits}
     yield Stage("Atlas masks", [Job(SETUP_JOB, "atlas.setup.prepare", arguments)])
     setup = read_setup(study.root)
     mem_mb = _memory(config, setup)

@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.sparse import csr_array, eye_array
 from scipy.spatial import KDTree
 
-from bids_m2gi.dataset.derivative import claim_output
+from bids_m2gi.dataset.derivative import claim_output, describe
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.masks import seed_mask, target_mask
 from bids_m2gi.dataset.naming import voxel_files
@@ -99,12 +99,13 @@ class VoxelCohort:
         return nib.Nifti1Image(data, self.grid.affine)
 
     def write(self, folder: Path, groups: dict[str, int], threads: int = 1) -> tuple[Path, Path]:
-        """Write BIDS_DIR, which holds only the participants' table, and OUTPUT_DIR, ready for the group level."""
+        """Write BIDS_DIR, which holds no subject's data, and OUTPUT_DIR, ready for the group level."""
         names = [group for group, size in groups.items() for _ in range(size)]
         subjects = [f"sub-{number:04d}" for number in range(len(names))]
         Writer(folder / "input").table(
             "participants.tsv", pd.DataFrame({"participant_id": subjects, "group": names}), {}
         )
+        describe(Writer(folder / "input"), "Simulated subjects", Synthetic=True)
         claim_output(folder / "output", {}, synthetic=True)
         out = Writer(folder / "output")
         self._write_subject(out, 0)  # fills the caches

@@ -3,9 +3,9 @@ import shutil
 
 import nibabel as nib
 import numpy as np
-import pandas as pd
 import pytest
 from atlas.literal import fisher_mean, inertia, with_coordinates
+from builders import digests, one, table
 from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
@@ -26,17 +26,13 @@ def only_the_step(tmp_path_factory):
     """No report, and no atlas from the user's nilearn cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bids_m2gi.steps.reports.group", lambda run: None)
-        patch.setattr("nilearn.datasets.utils.get_data_dirs", lambda: [])
-        patch.setenv("NILEARN_DATA", str(tmp_path_factory.mktemp("nilearn")))
+        for name in ("HOME", "NILEARN_DATA", "NILEARN_SHARED_DATA"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         yield
 
 
 def image(folder, pattern):
-    return np.asarray(nib.load(next(folder.rglob(pattern))).dataobj)
-
-
-def table(path):
-    return pd.read_csv(path, sep="\t")
+    return np.asarray(nib.load(one(folder, pattern)).dataobj)
 
 
 def dense_runs(out):
@@ -84,7 +80,7 @@ def test_the_planted_atlas_is_recommended_and_numbered_alike_everywhere(out):
 
 
 def test_every_score_has_a_value_or_a_reason_and_a_description(out):
-    scores = table(out / "group/atlas_scores.tsv")
+    scores = table(out, "group/atlas_scores.tsv")
     described = json.loads((out / "group/atlas_scores.json").read_text())
     assert set(scores["metric"]) == set(described["Metrics"]) and set(scores) < set(described)
     assert not scores.duplicated(["cohort", "atlas", "metric"]).any()
@@ -100,7 +96,7 @@ def test_the_patients_atlas_is_scored_on_the_controls(out):
     labels = image(out, "*POAGKmeans4_*dseg.nii.gz").ravel()
     pairs = [[np.corrcoef(run[labels == own]) for own in range(1, 5)] for run in list(dense_runs(out))[4:]]
     each = [np.mean([r[np.triu_indices(len(r), 1)].mean() for r in own]) for own in pairs]
-    row = table(out / "group/atlas_scores.tsv").query("atlas == 'POAGKmeans4' and metric == 'transfer_homogeneity'")
+    row = table(out, "group/atlas_scores.tsv").query("atlas == 'POAGKmeans4' and metric == 'transfer_homogeneity'")
     assert row[["cohort", "n"]].to_numpy().tolist() == [["HC", 3]]
     assert row[["value", "sd"]].to_numpy()[0] == pytest.approx([np.mean(each), np.std(each, ddof=1)], abs=1e-5)
 
@@ -108,25 +104,23 @@ def test_the_patients_atlas_is_scored_on_the_controls(out):
 def test_subjects_get_series_and_matrices_with_missing_parcels_as_missing(out):
     labels, runs = image(out, "*allKmeans4_*dseg.nii.gz").ravel(), list(dense_runs(out))
     expected = np.array([runs[1][labels == own].mean(axis=0) for own in range(1, 5)])
-    np.testing.assert_allclose(
-        table(next(out.glob("sub-0001/func/*allKmeans4_*timeseries.tsv"))).T, expected, atol=1e-5
-    )
+    np.testing.assert_allclose(table(out, "sub-0001/func/*allKmeans4_*timeseries.tsv").T, expected, atol=1e-5)
     matrices = load_cohort(out, ["allKmeans4_pearsoncorrelation"]).views["allKmeans4_pearsoncorrelation"]
     np.testing.assert_allclose(matrices[1], np.corrcoef(expected), atol=1e-5)
     uncovered = [runs[0][labels == own].any(axis=1).mean() < 0.5 for own in range(1, 5)]
     assert any(uncovered) and np.isnan(matrices[0].diagonal()).tolist() == uncovered
-    assert table(next(out.glob("sub-0001/func/*BrodmannSeed_*timeseries.tsv"))).columns.tolist() == [
+    assert table(out, "sub-0001/func/*BrodmannSeed_*timeseries.tsv").columns.tolist() == [
         "BA17",
         "BA18",
         "BA19",
     ]
-    assert "lacks" in table(out / "group/subjects.tsv")["note"][0]
+    assert "lacks" in table(out, "group/subjects.tsv")["note"][0]
 
 
 def test_the_output_is_an_atlas_dataset_that_can_be_read_back(out):
     atlas = load_atlas(find_atlas("POAGWard6", "MNI152NLin2009cAsym", [out]))
     assert np.array_equal(atlas.labels(COHORT.grid), image(out, "*POAGWard6_*dseg.nii.gz"))
-    parcels = table(next(out.rglob("*POAGWard6_*dseg.tsv")))
+    parcels = table(out, "*POAGWard6_*dseg.tsv")
     assert atlas.names == parcels["name"].tolist()
     np.testing.assert_allclose(atlas.regions[["x", "y", "z"]], parcels[["x", "y", "z"]], atol=0.11)
     description = json.loads((out / "atlas-POAGWard6_description.json").read_text())
@@ -139,10 +133,6 @@ def small(tmp_path, monkeypatch):
     return VoxelCohort("gradients").write(tmp_path / "study", {"A": 2, "B": 2})
 
 
-def published(out):
-    return {file.name: file.read_bytes() for file in [*out.glob("tpl-*/anat/*"), *out.glob("group/atlas_*")]}
-
-
 def test_jobs_that_share_the_targets_threads_and_little_memory_change_no_byte(m2gi, small, tmp_path, monkeypatch):
     source, local = small
     spread, plugin = shutil.copytree(local, tmp_path / "spread"), tmp_path / "plugin.yml"
@@ -153,7 +143,7 @@ def test_jobs_that_share_the_targets_threads_and_little_memory_change_no_byte(m2
     monkeypatch.setattr(plan, "_has_one_card", lambda config: True)
     assert m2gi(source, spread, *options, "--plugin", plugin, "--nprocs", 2) == 0
     assert len(list(spread.glob("logs/jobs/group/atlas/part-*"))) > 1 and not list(spread.glob(".work/gram-*"))
-    assert published(spread) == published(local)
+    assert digests(spread) == digests(local)
 
 
 def test_a_users_masks_no_splits_and_a_rerun_that_leaves_nothing_stale(m2gi, small, tmp_path):
@@ -165,7 +155,7 @@ def test_a_users_masks_no_splits_and_a_rerun_that_leaves_nothing_stale(m2gi, sma
     )
     assert m2gi(source, out, *OPTIONS, "--n-parcels", 3, "--n-splits", 1) == 0
     assert m2gi(source, out, *OPTIONS, "--n-parcels", 2, "--n-splits", 0, "--seed-mask", tmp_path / "left.nii") == 0
-    assert table(next(out.rglob("*allWard2_*dseg.tsv")))["side"].tolist() == ["left", "left"]
+    assert table(out, "*allWard2_*dseg.tsv")["side"].tolist() == ["left", "left"]
     assert not [*out.rglob("*Kmeans3*"), *out.rglob("*probseg*"), *out.rglob("*evidence*"), *out.rglob("halves*")]
     assert recommended_atlas(out) is None
 
@@ -191,3 +181,15 @@ def test_a_cut_series_is_named(m2gi, small, capfd):
     file.write_bytes(file.read_bytes()[:999])
     assert m2gi(*small, *OPTIONS) == 65
     assert f"{file} is damaged" in capfd.readouterr().err
+
+
+def test_the_real_subjects_atlas_is_bilateral_and_beats_the_brodmann_areas(m2gi, real_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "REFERENCES", ("Brodmann",))
+    folders = real_data / "forrest-mni", tmp_path / "out"
+    assert m2gi(*folders, "participant", "--resolution", 6, "--atlases", "Brodmann", "--n-nulls", 0) == 0
+    assert m2gi(*folders, *OPTIONS, "--n-parcels", 3) == 0
+    assert set(table(tmp_path, "*allKmeans3_*dseg.tsv")["side"]) == {"bilateral"}
+    scores = table(tmp_path, "atlas_scores.tsv")
+    homogeneity = scores.query("metric == 'homogeneity'").set_index("atlas")["value"]
+    assert homogeneity["allKmeans3"] > 1.5 * homogeneity[["BrodmannSeed", "Coordinates3", "allKmeans3Random"]].max()
+    assert "ari" not in set(scores["metric"]) and recommended_atlas(folders[1]) is None

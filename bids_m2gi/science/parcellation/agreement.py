@@ -66,4 +66,5 @@ def corresponding(labels: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
 
 def stability(labels: np.ndarray, resampled: np.ndarray) -> np.ndarray:
     """For each voxel, the share of the (n, voxels) resampled atlases that put it in the partner of its own parcel."""
-    return np.mean([renumbered(other, labels) == labels for other in resampled], axis=0, dtype=np.float32)
+    agrees = np.stack([renumbered(other, labels) == labels for other in resampled])
+    return agrees.mean(axis=0).astype(np.float32)

@@ -21,17 +21,17 @@ from bids_m2gi.steps.atlas.stored import Setup, people, read_results, read_setup
 
 def score(run: Run, positions: Sequence[int], halves: Sequence[str]) -> None:
     study, design = run.study, read_setup(run.study.root).design
-    results, seeds = read_results(study.root, design, halves), np.flatnonzero(used_mask(study, "seed"))
+    results, seeds = read_results(run.work, design, halves), np.flatnonzero(used_mask(study, "seed"))
     with computing(run.device) as compute:
         table = score_people(people(study, design), positions, seeds, results, compute)
-    write_arrays(run.out, run.record.name, {name: np.array(column.tolist()) for name, column in table.items()})
+    write_arrays(run.work, run.record.name, {name: np.array(column.tolist()) for name, column in table.items()})
 
 
 def summarise(run: Run, halves: Sequence[str], scores: Sequence[str]) -> None:
     study, setup = run.study, read_setup(run.study.root)
     layout = Layout(used_mask(study, "seed"), study.grid.affine)
-    subjects = pd.concat((pd.DataFrame(read_arrays(study.root, job)) for job in scores), ignore_index=True)
-    found = evaluate(read_results(study.root, setup.design, halves), layout, subjects, setup.absent)
+    subjects = pd.concat((pd.DataFrame(read_arrays(run.work, job)) for job in scores), ignore_index=True)
+    found = evaluate(read_results(run.work, setup.design, halves), layout, subjects, setup.absent)
     _write(run, "atlas_scores.tsv", found.scores, wording.SCORES, Metrics=wording.METRICS)
     _write(run, "atlas_subject_scores.tsv", subjects, wording.SUBJECT_SCORES)
     if found.evidence is not None:

@@ -30,7 +30,8 @@ def _learner(run: Run, spatial_weight: float = 0.0) -> Iterator[Learner]:
 
 
 def _part_file(run: Run, fingerprint: str, cohort: str) -> Path:
-    return run.place.work_dir / f"gram-{fingerprint[:16]}-{cohort}.npy"
+    """These files are large, so they are deleted once added up, and no job's record lists them."""
+    return run.work.root / f"gram-{fingerprint[:16]}-{cohort}.npy"
 
 
 def part(run: Run, start: int, stop: int) -> None:
@@ -53,7 +54,7 @@ def cohorts(run: Run, spatial_weight: float, save_matrix: bool, parts: Sequence[
             grams = learner.cohort_grams(keep=_matrix_writer(run, learner, open_files) if save_matrix else None)
         published = learner.published(grams)
         write_atlases(run, learner.design, published, learner.layout, spatial_weight)
-    write_arrays(run.out, run.record.name, asdict(published))
+    write_arrays(run.work, run.record.name, asdict(published))
     for file in (file for own in files.values() for file in own):
         file.unlink(missing_ok=True)
     run.methods(
@@ -98,7 +99,7 @@ def resamples(run: Run, names: Sequence[str], spatial_weight: float, n_targets: 
         targets, scales = learner.split_targets(n_targets)
         found = zip(chosen, learner.resampled(chosen, targets, scales), strict=True)
         arrays = {sample.name: np.stack([own.labels, own.random]) for sample, own in found}
-    write_arrays(run.out, run.record.name, arrays)
+    write_arrays(run.work, run.record.name, arrays)
     used = "all targets" if len(targets) == learner.target_mask.sum() else f"an even sample of {len(targets):,} targets"
     run.methods(
         f"Each cohort was split at random into halves {max(sample.split for sample in learner.design.resamples)} "

@@ -45,7 +45,7 @@ def prepare(
     design = Design(list(series), cohorts, ks, list(n_parcels), draw_resamples(cohorts, n_splits, run.place.seed))
     n_volumes = max(sum(own.n_volumes for own in runs) for runs in series.values())
     footprint = Footprint(int(seeds.sum()), n_volumes, max(ks))
-    write_arrays(run.out, SETUP_JOB, labels)
+    write_arrays(run.work, SETUP_JOB, labels)
     write_versioned(run.out, SETUP, asdict(Setup(design, footprint, int(targets.sum()), names, absent)))
     seeds_are, targets_are = seed.name if seed else _DEFAULTS["seed"], target.name if target else _DEFAULTS["target"]
     run.methods(

@@ -10,6 +10,7 @@ from bids_m2gi.dataset.images import read_mask
 from bids_m2gi.dataset.learnt import SETUP, image_file, read_arrays, read_versioned
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.dataset.voxel_series import VoxelSeries
+from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.science.parcellation.design import Design, Resample
 from bids_m2gi.science.parcellation.results import Published, Resampled, Results
 from bids_m2gi.science.parcellation.series import Person, Series
@@ -37,10 +38,10 @@ def read_setup(root: Path) -> Setup:
     return Setup(Design(**design), Footprint(**content.pop("footprint")), **content)
 
 
-def read_results(root: Path, design: Design, halves: Iterable[str] = ()) -> Results:
+def read_results(work: Writer, design: Design, halves: Iterable[str] = ()) -> Results:
     """The published and the reference atlases, and the resampled ones of the jobs `halves`."""
-    resampled = {name: Resampled(*both) for job in halves for name, both in read_arrays(root, job).items()}
-    return Results(design, Published(**read_arrays(root, COHORTS_JOB)), resampled, read_arrays(root, SETUP_JOB))
+    resampled = {name: Resampled(*both) for job in halves for name, both in read_arrays(work, job).items()}
+    return Results(design, Published(**read_arrays(work, COHORTS_JOB)), resampled, read_arrays(work, SETUP_JOB))
 
 
 def used_mask(study: Study, label: str) -> np.ndarray:
