@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,12 @@ from bids_m2gi.config import DEFAULT_ATLASES, Config
 from bids_m2gi.dataset.atlas_sources import find_atlas
 from bids_m2gi.dataset.atlases import AtlasSource
 from bids_m2gi.dataset.learnt import SUMMARY_JOB
-from bids_m2gi.dataset.naming import is_mni
+from bids_m2gi.dataset.naming import is_mni, view_entities
 from bids_m2gi.dataset.study import Study
-from bids_m2gi.errors import MissingInputError, Skipped, UsageError
+from bids_m2gi.errors import MissingInputError, Skipped, UsageError, listing
 from bids_m2gi.job import Job, Stage
 from bids_m2gi.resources import available_mb
+from bids_m2gi.science.parcellation.design import METHODS, atlas_label
 from bids_m2gi.science.parcellation.sizes import LIBRARIES_MB, TILE, spans
 from bids_m2gi.steps.atlas.stored import COHORTS_JOB, SETUP_JOB, Setup, read_setup
 
@@ -31,16 +32,29 @@ def stages(config: Config, study: Study) -> Iterator[Stage]:
     atlas = config.atlas
     if not is_mni(str(study.space)) and not (atlas.seed_mask and atlas.target_mask):
         raise Skipped(f"The default masks lie in MNI152 space. Give --seed-mask and --target-mask in {study.space}.")
+    _check_labels(study, atlas.n_parcels)
     masks = {"seed": atlas.seed_mask, "target": atlas.target_mask, "references": _references(config, study)}
     arguments = {**masks, "n_parcels": sorted(set(atlas.n_parcels)), "n_splits": atlas.n_splits}
     yield Stage("Atlas masks", [Job(SETUP_JOB, "atlas.setup.prepare", arguments)])
     setup = read_setup(study.root)
+    _check_labels(study, setup.design.ks)
     mem_mb = _memory(config, setup)
     yield Stage("Atlases", _cohort_jobs(config, setup))
     resamples = _resample_jobs(config, setup, mem_mb)
     if resamples:
         yield Stage("Atlases of the halves", resamples)
     yield Stage("Atlas scores and networks", _later_jobs(config, study, setup, [job.name for job in resamples]))
+
+
+def _check_labels(study: Study, ks: Iterable[int]) -> None:
+    """A subject's files on a learnt atlas must not replace those that the participant level made."""
+    ours = {atlas_label(cohort, method, k) for k in ks for cohort in study.cohorts for method in METHODS}
+    theirs = {view_entities(view)["atlas"] for view in study.views("brain")}
+    if taken := sorted(theirs & {*ours, *(f"{name}Seed" for name in REFERENCES)}):
+        raise Skipped(
+            f"The participant level used atlases named {listing(taken)}, whose files this step would overwrite. "
+            "Choose other --n-parcels, rename those atlases, or use an output folder without them."
+        )
 
 
 def _references(config: Config, study: Study) -> dict[str, AtlasSource | str]:

@@ -176,6 +176,17 @@ def test_a_mask_that_is_too_large_or_too_small_is_refused(
     assert not list(small[1].rglob("*dseg*"))
 
 
+@pytest.mark.parametrize("label", ["allKmeans4", "BrodmannSeed", "AWard3"])
+def test_the_participant_levels_atlas_of_the_same_name_is_not_overwritten(m2gi, small, monkeypatch, capfd, label):
+    """k = 3 is not asked for: it comes with the Brodmann areas."""
+    monkeypatch.setattr(plan, "REFERENCES", ("Brodmann",))
+    for index in small[1].glob("sub-*/*_index.json"):
+        index.write_text(index.read_text().replace('"Ends_', f'"{label}_'))
+    assert m2gi(*small, *OPTIONS, "--n-parcels", 4) == 0
+    assert f"named {label}, whose files" in capfd.readouterr().err
+    assert not list(small[1].rglob("*dseg*"))
+
+
 def test_a_cut_series_is_named(m2gi, small, capfd):
     file = next(small[1].glob("sub-0002/func/*_voxels.npy"))
     file.write_bytes(file.read_bytes()[:999])
