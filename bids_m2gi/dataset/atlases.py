@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from bids_m2gi.dataset.files import nilearn_file
 from bids_m2gi.dataset.grids import Grid, Volume
 from bids_m2gi.dataset.images import read_volume
 from bids_m2gi.dataset.matrices import check_size
@@ -100,20 +100,13 @@ def _looked_up(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return np.where(_on_grid(indices, values.shape), values.take(flat), 0)
 
 
-def _nilearn_table(name: str) -> pd.DataFrame:
-    """A table that comes with nilearn, read without the second that it takes to import nilearn."""
-    package = find_spec("nilearn")
-    assert package is not None and package.origin is not None
-    return pd.read_csv(Path(package.origin).parent / "datasets" / "data" / name)
-
-
 def _spheres(label: str) -> pd.DataFrame:
     """Centres in the order of nilearn's fetchers."""
     if label == "Power264":
-        table = _nilearn_table("power_2011.csv").set_axis(["index", "x", "y", "z"], axis=1)
+        table = pd.read_csv(nilearn_file("power_2011.csv")).set_axis(["index", "x", "y", "z"], axis=1)
         table["name"] = "Power" + table["index"].astype(str)
     else:
-        table = _nilearn_table("dosenbach_2010.csv").rename(columns={"number": "index"})
+        table = pd.read_csv(nilearn_file("dosenbach_2010.csv")).rename(columns={"number": "index"})
         table = table.sort_values(["network", "name", "y"], ignore_index=True)
         table["name"] += " " + table["index"].astype(str)
     return table[[column for column in REGION_COLUMNS if column in table]]

@@ -1,22 +1,19 @@
 """The template and the cortical surface that come with nilearn, read without the time that importing nilearn takes."""
 
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Literal
 
 import nibabel as nib
 import numpy as np
 from isal import igzip
 
+from bids_m2gi.dataset.files import nilearn_file
 from bids_m2gi.dataset.grids import Volume
 from bids_m2gi.dataset.images import grid_of
 
 
 def _bundled(name: str) -> bytes:
-    package = find_spec("nilearn")
-    assert package and package.origin
-    return igzip.decompress((Path(package.origin).parent / "datasets" / "data" / name).read_bytes())
+    return igzip.decompress(nilearn_file(name).read_bytes())
 
 
 @cache

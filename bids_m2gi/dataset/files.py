@@ -1,6 +1,7 @@
 """An input file, and opening one, with the failures that any file can have."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +52,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise DataError(f"{path} holds no JSON object. Put its content in {{braces}}, as keys and values.")
     return content
+
+
+def nilearn_file(name: str) -> Path:
+    """A file that comes with nilearn, found without the second that it takes to import nilearn."""
+    package = find_spec("nilearn")
+    assert package and package.origin
+    return Path(package.origin).parent / "datasets" / "data" / name

@@ -30,7 +30,7 @@ def write(run: Run, roster: Roster, indexes: list[Path]) -> None:
     people = roster.participants
     if roster.absent:
         missing = listing(roster.absent, most=50)
-        run.warn(f"{len(roster.absent)} subjects are missing or left out (see group/subjects.tsv): {missing}.")
+        run.warn(f"These subjects are missing or left out (see group/subjects.tsv): {missing}.")
     if "group" in people and people["group"].isna().any():
         lacking = listing(people["participant_id"][people["group"].isna()])
         run.warn(f"These subjects have no group in the participants' table, and are only in the cohort all: {lacking}.")
