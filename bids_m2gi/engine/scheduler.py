@@ -24,6 +24,7 @@ import yaml
 from nipype import Node, Workflow
 from nipype.interfaces.base import BaseInterfaceInputSpec, DynamicTraitedSpec, SimpleInterface, TraitedSpec, traits
 from nipype.pipeline import plugins
+from tqdm import tqdm
 
 from bids_m2gi.config import Running
 from bids_m2gi.dataset.files import read_text
@@ -100,6 +101,7 @@ def _start_worker(verbose: bool, log_file: Path | None) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
     start_logging(verbose, log_file)
 
 
