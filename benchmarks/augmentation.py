@@ -29,7 +29,10 @@ def by_source(table):
 
 def accuracy(args):
     """The step's own evaluation, over several random splits: the means, and the worst split of the synthetic ones."""
-    cohorts = {"HCP": real_cohort("hcp", ["DK68"])} | ({} if args.quick else {"ABIDE": real_cohort("abide")})
+    cohorts = {"HCP": real_cohort("hcp", ["DK68"])}
+    if not args.quick:
+        abide = real_cohort("abide")
+        cohorts |= {"ABIDE": abide, "40 of ABIDE": abide.subset(shuffled(abide, np.random.default_rng(100))[:40])}
     for title, cohort in cohorts.items():
         table = pd.concat([evaluate(cohort, train_template, seed) for seed in range(100, 100 + args.splits)])
         show(f"{title}, mean of {args.splits} splits", by_source(table).reset_index())
@@ -51,14 +54,13 @@ def scored(title, drawn, held_out, training):
 
 
 def cases(args):
-    """One split each: the paper's way of drawing, through the default's decoders; small cohorts; gaps; partials."""
+    """One split each: the paper's way of drawing, through the default's decoders; gaps; partials."""
     cohort = real_cohort("abide", ["HarvardOxford"]) if args.quick else real_cohort("abide")
     training, held_out = halves(cohort)
     template = train_template(training)
     generator = fit_generator(training, template.encode(training), template.decode, "paper")
     found = list(scored("the paper's way", generator.sample(len(held_out), template.decode), held_out, training))
-    few, others = training.subset(range(20)), held_out.subset(range(20))
-    found += scored("20 training subjects", train_template(few).sample(20), others, few)
+    found += scored("default", template.sample(len(held_out)), held_out, training)
 
     view, rng = "HarvardOxford_pearsoncorrelation", np.random.default_rng(0)
     gaps = Cohort(training.participants, {view: training.views[view].copy()})

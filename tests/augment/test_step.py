@@ -51,7 +51,7 @@ def test_augmented_holds_the_templates_sample_and_says_that_it_is_synthetic(fini
         np.testing.assert_array_equal(written.views[view], drawn.views[view])
     described = [finished / "augmented/dataset_description.json", *finished.glob("augmented/*/*/*_relmat.json")]
     assert len(described) == 61 and all(json.loads(file.read_text())["Synthetic"] for file in described)
-    assert len(bids_m2gi.load_cohort(finished)) == 20
+    assert pd.read_csv(finished / "group/subjects.tsv", sep="\t")["augment"].tolist() == ["yes"] * 20
 
 
 def test_the_scores_are_described_and_the_auc_is_withheld(finished):
@@ -60,6 +60,14 @@ def test_the_scores_are_described_and_the_auc_is_withheld(finished):
     assert table.loc[(COARSE, "synthetic", "valid"), "value"] == 1
     assert table.loc[(THICKNESS, "baseline", "valid"), "value"] == 0
     assert "needs 20 subjects" in table.loc[(COARSE, "synthetic", "auc"), "note"]
+
+
+def test_the_papers_model_draws_valid_networks_that_fail(m2gi, matrices_dir, finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "out")
+    assert m2gi(matrices_dir, folder, "group", *QUICK, "--cbt-model", "paper", "--cbt-views", THICKNESS) == 0
+    found = read_scores(folder).loc[THICKNESS, "synthetic"]["value"]
+    assert found["valid"] == 1 and found["passed"] == 0
+    assert len(bids_m2gi.load_cohort(folder / "augmented")) == 20
 
 
 def test_augmented_is_an_input_whose_outputs_stay_marked(m2gi, finished, tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple, Protocol
 
@@ -97,25 +97,26 @@ def compare(view: str, source: str, drawn: np.ndarray, real: np.ndarray, trainin
         if metric == "novelty" and training is None:
             note = "The template's training subjects are not at hand."
         value = np.nan if note else measure()
-        found.append(
-            Score(view, source, metric, value, n, note or "The real networks do not vary." * bool(np.isnan(value)))
-        )
+        if np.isnan(value) and not note:
+            note = "The real networks do not vary."
+        found.append(Score(view, source, metric, value, n, note))
     return found
 
 
 def _realism(synthetic: Cohort, held_out: Cohort, training: Cohort | None, rng: np.random.Generator) -> Iterator[Score]:
-    """Each source's scores in each view, and its agreement between views."""
+    """Each source's scores in each view, and its agreement between views. A source's view is (rows, networks)."""
     sources: dict[str, dict[str, tuple[np.ndarray, np.ndarray]]] = {"real": {}, "synthetic": {}, "baseline": {}}
     for view in synthetic.views:
-        cohorts = [synthetic, held_out, *filter(None, [training])]
-        sources["synthetic"][view], (rows, real), *known = complete_part([part.views[view] for part in cohorts])
-        sources["real"][view] = known[0] if known else (rows, real)
-        trained = known[0][1] if known and len(known[0][1]) > 1 else None
-        if trained is not None:
-            baseline = log_euclidean(trained, kind_of(view), len(synthetic), rng)
-            sources["baseline"][view] = np.arange(len(baseline)), baseline
-        for source in sources if trained is not None else ["synthetic"]:
-            yield from compare(view, source, sources[source][view][1], real, trained)
+        stacks = [part.views[view] for part in (synthetic, held_out, held_out if training is None else training)]
+        sources["synthetic"][view], (_, real), sources["real"][view] = complete_part(stacks)
+        known = sources["real"][view][1]
+        if training is None or len(known) < 2:
+            yield from compare(view, "synthetic", sources["synthetic"][view][1], real, None)
+            continue
+        baseline = log_euclidean(known, kind_of(view), len(synthetic), rng)
+        sources["baseline"][view] = np.arange(len(baseline)), baseline
+        for source, views in sources.items():
+            yield from compare(view, source, views[view][1], real, known)
     for source, views in sources.items():
         for (view, (rows, first)), (other, (others, second)) in combinations(views.items(), 2):
             first, second = first[np.isin(rows, others)], second[np.isin(others, rows)]
@@ -124,29 +125,33 @@ def _realism(synthetic: Cohort, held_out: Cohort, training: Cohort | None, rng: 
             yield Score(view, source, "agreement", value, len(first), note, other)
 
 
+def _utility_rows(size: str, results: Mapping[str, float] | None, n: int, note: str = "") -> list[Score]:
+    results = results or dict.fromkeys(("real", "synthetic", "both"), np.nan)
+    return [Score(EVERYONE, source, f"utility_{size}", value, n, note) for source, value in results.items()]
+
+
 def _utility(
-    fit: Fit, synthetic: Cohort, held_out: Cohort, training: Cohort, repeats: int, rng: np.random.Generator
+    fit: Fit | None, synthetic: Cohort, held_out: Cohort, training: Cohort, rng: np.random.Generator
 ) -> Iterator[Score]:
-    """At the small size too, the generator sees only the classifier's own real subjects."""
+    """At the small size, if there is a `fit`, the generator too sees only the classifier's few real subjects."""
     members, tested = training.groups, held_out.groups
     groups = [label for label, rows in members.items() if min(len(rows), len(tested.get(label, []))) >= FEWEST_IN_GROUP]
     n = sum(len(tested[label]) for label in groups)
-    notes = {
-        "full": f"It needs two groups with {FEWEST_IN_GROUP} subjects in each half." * (len(groups) < 2),
-        "small": f"It needs two groups with over {SMALL_GROUP} subjects in each half."
-        * (sum(len(members[label]) > SMALL_GROUP for label in groups) < 2),
-    }
-    if not repeats:
-        notes["small"] = "The paper's model is too slow to be refitted for it."
-    for size, note in notes.items():
-        results = [dict.fromkeys(("real", "synthetic", "both"), np.nan)] if note else []
-        if not note and size == "full":
-            results.append(utility(training, synthetic, held_out, groups))
-        for _ in range(repeats * (not note and size == "small")):
+    if len(groups) < 2:
+        yield from _utility_rows("full", None, n, f"It needs two groups with {FEWEST_IN_GROUP} subjects in each half.")
+    else:
+        yield from _utility_rows("full", utility(training, synthetic, held_out, groups), n)
+    if sum(len(members[label]) > SMALL_GROUP for label in groups) < 2:
+        yield from _utility_rows(
+            "small", None, n, f"It needs two groups with over {SMALL_GROUP} subjects in each half."
+        )
+    elif fit is None:
+        yield from _utility_rows("small", None, n, "The paper's model is too slow to be refitted for it.")
+    else:
+        for _ in range(SMALL_REPEATS):
             few = training.subset(np.hstack([rng.permutation(members[label])[:SMALL_GROUP] for label in groups]))
-            results.append(utility(few, fit(few).sample(len(training), seed=_seed(rng)), held_out, groups))
-        for result in results:
-            yield from (Score(EVERYONE, source, f"utility_{size}", value, n, note) for source, value in result.items())
+            drawn = fit(few).sample(len(training), seed=_seed(rng))
+            yield from _utility_rows("small", utility(few, drawn, held_out, groups), n)
 
 
 def _seed(rng: np.random.Generator) -> int:
@@ -180,7 +185,7 @@ def evaluate(cohort: Cohort, fit: Fit, seed: int = 0, slow: bool = False) -> pd.
     for training, held_out in [halves] if slow else [halves, halves[::-1]]:
         synthetic = fit(training).sample(len(held_out), seed=_seed(rng))
         found += _realism(synthetic, held_out, training, rng)
-        found += _utility(fit, synthetic, held_out, training, 0 if slow else SMALL_REPEATS, rng)
+        found += _utility(None if slow else fit, synthetic, held_out, training, rng)
     return tabulate(found)
 
 

@@ -110,18 +110,30 @@ def _restorer(
     return Restorer(layer, slope, block, noise, measured.donors, np.zeros_like(measured.donors.centres))
 
 
+def _corrected(restorer: Restorer, bias: np.ndarray, reached: float) -> Restorer:
+    """Aims further by as much as `reached`, the trial's summed squared distance from the means, fell short."""
+    distances = restorer.donors.distances
+    stretch = np.clip(np.linalg.norm(distances) / np.sqrt(reached), 0.9, 1.1)
+    return replace(restorer, bias=bias, donors=replace(restorer.donors, distances=stretch * distances))
+
+
 def _calibrated(
     sampler: Sampler, views: Sequence[View], decode: Decoder, training: Training, rng: np.random.Generator
 ) -> Sampler:
-    """The sampler with the bias seen in one trial draw for each donor. Left in, it would shrink group differences."""
+    """The sampler, corrected by one trial draw for each donor.
+
+    Making a network valid moves it. Left alone, that would shrink the groups' differences, and the variance.
+    """
     biases = {name: np.zeros_like(restorer.bias) for name, restorer in sampler.restorers.items()}
-    everyone = np.arange(len(training.rows))
+    reached, everyone = dict.fromkeys(biases, 1e-30), np.arange(len(training.rows))
     for donors, proposed in sampler.proposals(views, decode, np.array_split(everyone, 1 + len(everyone) // BATCH), rng):
         for view in views:
             realised = sampler.realise(view, donors, proposed[view.name], rng)
             moved = np.array([view.form.coordinates(matrix) for matrix in realised]) - proposed[view.name]
             biases[view.name] += training.shares[:, donors] @ moved
-    restorers = {name: replace(restorer, bias=biases[name]) for name, restorer in sampler.restorers.items()}
+            means = sampler.restorers[view.name].donors.means[training.groups[donors]]
+            reached[view.name] += np.square(edges(realised) - means).sum()
+    restorers = {name: _corrected(part, biases[name], reached[name]) for name, part in sampler.restorers.items()}
     return replace(sampler, restorers=restorers)
 
 

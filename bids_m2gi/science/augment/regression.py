@@ -64,7 +64,7 @@ def group_basis(groups: np.ndarray, pools: np.ndarray) -> np.ndarray:
     own = [pool for pool in pools if not pool.all()]
     indicators = np.array([np.ones(len(groups)), *own]).T
     if own:
-        pooled = pools.all(axis=1)[groups]
+        pooled = pools[groups].all(axis=1)
         indicators[pooled] = indicators[~pooled].mean(axis=0)
     return _leading(indicators, len(groups))
 

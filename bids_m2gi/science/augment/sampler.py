@@ -3,7 +3,7 @@
 A synthetic subject has a real *donor* in its group, whose style s (a few numbers that sum up its profiles) it shares.
 Its CBT z and each view's residual e_v are drawn from one Gaussian,
 
-    (z, e_1, e_2, …) = s B + w F + fresh noise,        w ~ N(0, I).
+    (z, e_1, e_2, …) = s B + w F + fresh noise,        w of mean 0 and variance 1.
 
 The factors F span the training subjects' deviations, and one w serves all the views of a modality, so that they vary
 together as real ones do. The modalities' w are as correlated as the data warrant. Fresh noise takes the place of what
@@ -103,7 +103,7 @@ class Sampler:
 
     def _weights(self, rng: np.random.Generator) -> Callable[[int], np.ndarray]:
         """Gives a donor's next w, (layers, n). Everyone's k-th are rows of the same balanced matrices."""
-        seed, uses = rng.integers(2**63), np.zeros(len(self.groups), int)
+        seed, uses = int(rng.integers(2**63)), np.zeros(len(self.groups), int)
 
         @lru_cache(maxsize=2)
         def matrices(turn: int) -> np.ndarray:

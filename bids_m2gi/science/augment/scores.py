@@ -113,7 +113,7 @@ def agreement(first: np.ndarray, second: np.ndarray) -> float:
         deviations /= np.linalg.norm(deviations, axis=1, keepdims=True) + 1e-30
         cosines = edges(deviations @ deviations.T)
         likeness.append(cosines - cosines.mean())
-    return _ratio(likeness[0] @ likeness[1], np.linalg.norm(likeness[0]) * np.linalg.norm(likeness[1]))
+    return _ratio(likeness[0] @ likeness[1], np.linalg.norm(likeness, axis=1).prod())
 
 
 def missed(scores: Mapping[str, float], margin: float = 0.0) -> list[str]:

@@ -60,6 +60,8 @@ def _subjects(run: Run, views: list[str], most: int) -> Cohort:
     holders = {subject for view in views for subject in study.networks[view]}
     everyone = Cohort(study.participants, {}).subset(study.participants["participant_id"].isin(holders))
     chosen = everyone.subset(np.sort(shuffled(everyone, np.random.default_rng(run.seed))[:most]))
+    run.used(sorted(holders), "not among those scored")
+    run.used(chosen.participants["participant_id"])
     return Study(study.root, replace(study.roster, participants=chosen.participants)).load(views)
 
 

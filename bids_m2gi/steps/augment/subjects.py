@@ -70,5 +70,5 @@ def write(run: Run, count: int) -> None:
         write_subject(out, person["participant_id"], batch, row, details)
         people.append((person["participant_id"], person.get("group"), "true"))
     table = pd.DataFrame(people, columns=list(COLUMNS)).dropna(axis="columns")
-    out.table("participants.tsv", table, COLUMNS)
+    out.table("participants.tsv", table, COLUMNS, {"Description": "Synthetic subjects.", "Synthetic": True})
     run.methods(METHODS[model].format(count=count))
