@@ -26,6 +26,7 @@ from bids_m2gi.dataset.holdings import (
 from bids_m2gi.dataset.images import open_bold, ras_grid
 from bids_m2gi.dataset.masks import analysis_grid
 from bids_m2gi.dataset.naming import stem
+from bids_m2gi.dataset.preprocessed import FOLDER as PREPROCESSED
 from bids_m2gi.dataset.records import Records
 from bids_m2gi.dataset.scans import Scan, run_of
 from bids_m2gi.errors import EmptySelectionError, M2giError, UsageError, listing, suggest
@@ -160,8 +161,8 @@ class _Planner:
                 "denoise_strategy": self.strategy.name + custom,
                 "atlases": sorted(atlas.label + _content(atlas.image, atlas.table) for atlas in atlases),
                 "min_coverage": config.parcels.min_coverage,
-                "space": inputs.scans[0].space,
                 "preprocessing": inputs.preprocessing,
+                "space": inputs.scans[0].space,
             }
         elif spaces := sorted({file.source["space"] for file in inputs.functional if "space" in file.source}):
             settings["space"] = "+".join(spaces)

@@ -120,7 +120,7 @@ def _dots(axes: Axes, panel: Panel, names: Sequence[str], key: Key, stagger: flo
     marks = rows.dropna(subset="mark").groupby("at")["mark"].max()
     for name, mark in marks.items():
         axes.text(1, names.index(name), mark, transform=axes.get_yaxis_transform(), ha="right", va="center")
-    for name in set(names) - set(rows["at"]):
+    for name in sorted(set(names) - set(rows["at"])):
         axes.text(0.5, names.index(name), "n/a", transform=axes.get_yaxis_transform(), va="center", color=GREY, size=6)
     if panel.line is not None:
         axes.axvline(panel.line, color=GREY, linestyle=":", linewidth=0.8)
