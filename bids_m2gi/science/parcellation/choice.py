@@ -70,6 +70,6 @@ def recommendation(design: Design, cohort: str, table: pd.DataFrame | None) -> d
         f"{best.random:.3f} for random parcels and {best.coordinates:.3f} for coordinates alone (corrected "
         f"p = {best.p:.1g}). Of the atlases with about the largest lead, it has the best silhouette."
     )
-    if best.k == max(design.requested):
+    if best.k == max(design.requested) > min(design.requested):
         reason += " It has the largest k that was asked for, so a larger one may be better."
     return {"atlas": best.atlas, "method": best.method, "k": int(best.k), "reason": reason}
