@@ -35,6 +35,13 @@ def image(folder, pattern):
     return np.asarray(nib.load(one(folder, pattern)).dataobj)
 
 
+def cut_off_the_back(subject, n_slices):
+    mask, series_file = COHORT.seeds | COHORT.targets, one(subject, "*_voxels.npy")
+    mask[:, :n_slices] = False
+    nib.save(nib.Nifti1Image(mask.astype(np.uint8), COHORT.grid.affine), one(subject, "*_mask.nii.gz"))
+    np.save(series_file, np.load(series_file)[mask.take(COHORT.brain.voxels)])
+
+
 def dense_runs(out):
     """Each subject's series on the whole grid, with zeros outside the subject's mask."""
     for folder in sorted(out.glob("sub-*/func")):
@@ -47,11 +54,7 @@ def dense_runs(out):
 def out(m2gi, tmp_path_factory):
     """Four patients and three controls. The first patient lacks the back of the brain."""
     source, out = COHORT.write(tmp_path_factory.mktemp("study"), {"POAG": 4, "HC": 3})
-    mask_file, series_file = (next(out.glob(f"sub-0000/func/*_{end}")) for end in ("mask.nii.gz", "voxels.npy"))
-    mask = COHORT.seeds | COHORT.targets
-    mask[:, :7] = False
-    nib.save(nib.Nifti1Image(mask.astype(np.uint8), COHORT.grid.affine), mask_file)
-    np.save(series_file, np.load(series_file)[mask.take(COHORT.brain.voxels)])
+    cut_off_the_back(out / "sub-0000", 7)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "REFERENCES", ("Brodmann", "Dosenbach160", "Craddock200"))
         assert m2gi(source, out, *OPTIONS, "--n-parcels", 4, 6, "--n-splits", 2, "--save-voxel-matrix") == 0
@@ -185,6 +188,13 @@ def test_the_participant_levels_atlas_of_the_same_name_is_not_overwritten(m2gi, 
     assert m2gi(*small, *OPTIONS, "--n-parcels", 4) == 0
     assert f"named {label}, whose files" in capfd.readouterr().err
     assert not list(small[1].rglob("*dseg*"))
+
+
+def test_a_subject_with_no_seed_voxel_is_left_out(m2gi, small):
+    cut_off_the_back(small[1] / "sub-0003", 18)
+    assert m2gi(*small, *OPTIONS, "--n-parcels", 2, "--n-splits", 0) == 0
+    assert table(small[1], "subjects.tsv")["atlas"].tolist() == ["yes", "yes", "yes", "no"]
+    assert json.loads(one(small[1], "*BWard2_*dseg.json").read_text())["Subjects"] == ["sub-0002"]
 
 
 def test_a_cut_series_is_named(m2gi, small, capfd):

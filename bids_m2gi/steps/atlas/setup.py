@@ -32,12 +32,15 @@ def prepare(
     n_splits: int,
 ) -> None:
     study = run.study
+    wanted = seed_mask(seed, study.grid)
     series = {subject: own for subject in sorted(study.subjects) if (own := voxel_series(study, subject))}
+    # If no one has a seed voxel, the mask is at fault, and is refused below.
+    series = {subject: own for subject, own in series.items() if _shared(own)[wanted].any()} or series
     places = {subject: place for place, subject in enumerate(series)}
     cohorts = {name: sorted(places[s] for s in members if s in places) for name, members in study.cohorts.items()}
     cohorts = {name: members for name, members in cohorts.items() if members}
     covered = well_covered(map(_shared, series.values()), cohorts)
-    seeds = _write_mask(run, "seed", seed, seed_mask(seed, study.grid), covered, least=max(n_parcels))
+    seeds = _write_mask(run, "seed", seed, wanted, covered, least=max(n_parcels))
     targets = _write_mask(run, "target", target, target_mask(target, study.grid), covered, least=1)
     _account(run, series, seeds)
     labels, names, absent = _references(run, references, seeds)
@@ -81,7 +84,7 @@ def _write_mask(
 def _account(run: Run, series: Mapping[str, list[VoxelSeries]], seeds: np.ndarray) -> None:
     for subject in run.study.subjects:
         if subject not in series:
-            run.left_out(subject, "it has no voxel series")
+            run.left_out(subject, "it has no seed voxel with data in all of its runs")
         else:
             lacking = int((seeds & ~_shared(series[subject])).sum())
             run.used([subject], f"lacks {lacking} of the {seeds.sum()} seed voxels" if lacking else "")
