@@ -17,7 +17,8 @@ from _measure import M2GI, m2gi, print_table
 
 from bids_m2gi.simulate.cohort import Simulation
 
-OPTIONS = "--resolution 10 --atlases Brodmann --n-nulls 5 --n-parcels 3 4 --n-splits 2 --n-permutations 99 --cbt-folds 2".split()  # noqa: SIM905
+OPTIONS = ["--resolution", 10, "--atlases", "Brodmann", "--n-nulls", 5, "--n-parcels", 3, 4]
+OPTIONS += ["--n-splits", 2, "--n-permutations", 99, "--cbt-folds", 2]
 LEVELS = ("participant", "group")
 
 

@@ -1,7 +1,7 @@
 """One 2 mm run through `m2gi participant --n-nulls 0`, beside one nilearn masker for each of the three default atlases.
 
 Both are whole processes. m2gi also makes the smoothed voxel series, the matrices, the graphs with their metrics and the
-subject's report. The run is simulated, on fMRIPrep's 2 mm grid, as float32 with signal in the head and noise outside it.
+subject's report. The run is simulated, on fMRIPrep's 2 mm grid, as float32 with noise outside the brain too.
 """
 
 import argparse
@@ -100,9 +100,7 @@ def main():
             long = m2gi(root / "long", root / "out", "participant", "--n-nulls", 0)
             rows.append(["m2gi, 1,200 volumes", f"{long.seconds:.1f}", f"{long.peak_mb:.0f}", ""])
         print_table(["", "Seconds", "Peak MB", "Times m2gi's"], rows)
-        print(
-            f"\nThe lowest r of a parcel's series with nilearn's: {lowest_agreement(root / 'out0', root / 'nilearn0'):.6f}"
-        )
+        print(f"\nThe lowest r with nilearn's series: {lowest_agreement(root / 'out0', root / 'nilearn0'):.6f}")
     return None
 
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from bids_m2gi.config import Config
-from bids_m2gi.errors import M2giError, listing
+from bids_m2gi.errors import M2giError, explained_os_errors, listing
 from bids_m2gi.messages import log, start_logging
 from bids_m2gi.parser import parse
 
@@ -17,7 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     start_logging()
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is Ctrl-C
     try:
-        return _run(parse(arguments))
+        config = parse(arguments)
+        with explained_os_errors(config.output_dir):
+            return _run(config)
     except M2giError as error:
         log.debug("Traceback:", exc_info=True)
         log.error("%s", error)
@@ -43,7 +45,11 @@ def _run(config: Config) -> int:
         for stage in plan.stages(config):
             engine.run(stage)
     if engine.failures:
-        log.error("These jobs failed, and the others are done: %s.", listing(engine.failures))
+        log.error("These jobs failed, and those that build on them did not run: %s.", listing(engine.failures))
+        if config.level == "participant":
+            log.error(
+                "Their subjects cannot enter the group level. Mend the files, or drop runs with --bids-filter-file."
+            )
         return engine.failures[min(engine.failures)]
     report = "group.html" if config.level == "group" else "sub-*.html"
     log.info("Done. See %s", place.output_dir / report)

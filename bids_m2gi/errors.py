@@ -3,8 +3,11 @@
 A message names the file, the cause and the remedy. Any other exception is a fault in m2gi.
 """
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class M2giError(Exception):
@@ -73,3 +76,19 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     """Names for a message, cut short where they are many."""
     words = [str(name) for name in names]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+@contextmanager
+def explained_os_errors(output_dir: Path) -> Iterator[None]:
+    """Turn what the system refuses (room, rights, memory) into errors for the user."""
+    try:
+        yield
+    except MemoryError as error:
+        raise M2giError("It ran out of memory. Give it more, or set --mem-mb to what there is.") from error
+    except PermissionError as error:
+        kind = WriteError if Path(str(error.filename)).is_relative_to(output_dir) else MissingInputError
+        raise kind(f"This user may not use {error.filename}. Change its permissions, or give another path.") from error
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            raise WriteError(f"{error.filename or output_dir}: {error.strerror}. Make room, and run again.") from error
+        raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import hashlib
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ import orjson
 
 from bids_m2gi.dataset.records import Record, Records
 from bids_m2gi.dataset.writing import Writer
-from bids_m2gi.errors import M2giError, Skipped, WriteError
+from bids_m2gi.errors import M2giError, Skipped, explained_os_errors
 from bids_m2gi.messages import log
 from bids_m2gi.release import code_digest
 from bids_m2gi.resources import choose_device, thread_limit
@@ -195,15 +194,8 @@ def is_fresh(job: Job, place: Workplace) -> bool:
 def _call(job: Job, run: Run) -> None:
     module, _, function = job.step.rpartition(".")
     step = getattr(import_module(f"bids_m2gi.steps.{module}"), function)
-    try:
-        with thread_limit(run.threads):
-            step(run, **job.arguments)
-    except MemoryError as error:
-        raise M2giError("It ran out of memory. Give it more, or set --mem-mb to what there is.") from error
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise WriteError(f"The disk is full ({error}). Make room, and run again.") from error
-        raise
+    with explained_os_errors(run.place.output_dir), thread_limit(run.threads):
+        step(run, **job.arguments)
 
 
 def execute(job: Job, place: Workplace, threads: int, mem_mb: int) -> None:

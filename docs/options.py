@@ -17,8 +17,8 @@ TAIL = """
 ## Which level uses an option
 
 Denoising, parcels, `--space` and `--resolution` are settled at the participant level. The group level reads them from
-the subjects' outputs, and refuses another denoising, space or resolution. It makes the learnt atlases' networks with the
-participant level's network options, unless they are given again.
+the subjects' outputs, and refuses another denoising, space or resolution. It makes the learnt atlases' networks with
+the participant level's network options, unless they are given again.
 
 ## Exit statuses
 

@@ -10,7 +10,7 @@ from bids_m2gi.dataset.derivative import made_by, read_description
 from bids_m2gi.dataset.participants import find_participants
 from bids_m2gi.dataset.roster import draw_up
 from bids_m2gi.dataset.study import ROSTER, Study, open_study
-from bids_m2gi.errors import MissingInputError
+from bids_m2gi.errors import DataError, MissingInputError, listing
 
 
 def load_cohort(
@@ -34,6 +34,9 @@ def load_cohort(
         raise MissingInputError(f"{root} is not an output folder of m2gi. Give the OUTPUT_DIR of an earlier run.")
     if (root / ROSTER).exists() and not (participants_file or group_column or task):
         study = open_study(root)
+        tasks = study.roster.task.split("+") if study.roster.task else ()
+        if changed := draw_up(root, None, subjects=study.subjects, tasks=tasks).absent:  # which refuses mixed settings
+            raise DataError(f"The group level of {root} is out of date for {listing(changed)}. Run it again.")
     else:
         source = unquote(urlparse(read_description(root).get("DatasetLinks", {}).get("input", "")).path)
         table = find_participants(root, Path(participants_file) if participants_file else None)

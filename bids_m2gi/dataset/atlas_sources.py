@@ -8,7 +8,7 @@ from bids_m2gi.config import DEFAULT_ATLASES
 from bids_m2gi.dataset.atlases import BRODMANN, AtlasSource
 from bids_m2gi.dataset.files import require
 from bids_m2gi.dataset.naming import as_label, is_mni, parse
-from bids_m2gi.errors import MissingInputError, UsageError, suggest
+from bids_m2gi.errors import MissingInputError, UsageError, listing, suggest
 
 SCHAEFER_SIZES = range(100, 1001, 100)
 CRADDOCK_SIZES = (*range(10, 301, 10), *range(350, 951, 50))
@@ -21,26 +21,41 @@ _STANDARD = (
 _ATLAS_FOLDERS = ("tpl-*", "atlas-*", "atlases", "sourcedata/atlases")
 
 
+class WrongSpaceError(UsageError):
+    """An atlas does not lie in the space of some subject's data."""
+
+
 def find_atlas(name: str, space: str, datasets: Sequence[Path] = (), download: bool = False) -> AtlasSource:
     """The atlas `name` for data in `space`. The network is used only with `download`."""
     if name.endswith((".nii", ".nii.gz")):
         image = require(Path(name).expanduser().absolute())
-        entities = parse(image.name)[0]
-        label = entities.get("atlas") or entities.get("seg") or re.sub(r"(_dseg)?\.nii(\.gz)?$", "", image.name)
-        return _from_file(as_label(label)[:80] or "custom", image, space)
+        label = _label_of(image) or as_label(re.sub(r"(_dseg)?\.nii(\.gz)?$", "", image.name))
+        return _from_file(label[:80] or "custom", image, space)
     held = _images_in(datasets)
-    if name in held:
-        return _from_file(name, min(held[name], key=lambda image: _distance(image, space)), space)
+    variants = sorted(label for label, images in held.items() if parse(images[0].name)[0].get("atlas") == name)
+    if name not in held and len(variants) > 1:
+        raise UsageError(f"--atlases: {name} comes in several kinds. Choose from: {listing(variants, most=30)}.")
+    if images := held.get(name) or (held[variants[0]] if variants else None):
+        return _from_file(name, min(images, key=lambda image: _distance(image, space)), space)
     label = {known.casefold(): known for known in _STANDARD}.get(name.casefold(), "")
     if not label:
         raise UsageError(
             f"--atlases: there is no atlas '{name}', here or in a -d dataset. {suggest(name, [*held, *_STANDARD])}"
         )
     if not is_mni(space):
-        raise UsageError(f"{label} lies in MNI152 space, and the data in {space}. Give --atlases your own, in {space}.")
+        raise WrongSpaceError(
+            f"{label} lies in MNI152 space, and the data in {space}. Give --atlases your own, in {space}."
+        )
     if label in DEFAULT_ATLASES:
         return AtlasSource(label, BRODMANN if label == "Brodmann" else None)
     return _fetched(label, download)
+
+
+def _label_of(image: Path) -> str:
+    """An atlas's label in a BIDS name, with the entities that tell its kinds apart."""
+    entities = parse(image.name)[0]
+    named = entities.keys() & {"atlas", "seg"}
+    return as_label("".join(entities.get(key, "") for key in ("atlas", "seg", "scale", "desc"))) if named else ""
 
 
 def _images_in(datasets: Sequence[Path]) -> dict[str, list[Path]]:
@@ -48,14 +63,15 @@ def _images_in(datasets: Sequence[Path]) -> dict[str, list[Path]]:
     for dataset in datasets:
         nested = [image for folder in _ATLAS_FOLDERS for image in dataset.glob(f"{folder}/**/*_dseg.nii*")]
         for image in sorted([*dataset.glob("*_dseg.nii*"), *nested]):
-            if label := parse(image.name)[0].get("atlas"):
+            if label := _label_of(image):
                 images.setdefault(label, []).append(image)
     return images
 
 
 def _space_of(image: Path) -> str | None:
     entities = parse(image.name)[0]
-    return entities.get("space") or entities.get("tpl")
+    space = entities.get("space") or entities.get("tpl")
+    return f"{space}+{entities['cohort']}" if space and "cohort" in entities else space
 
 
 def _distance(image: Path, space: str) -> tuple[bool, bool]:
@@ -65,7 +81,7 @@ def _distance(image: Path, space: str) -> tuple[bool, bool]:
 def _from_file(label: str, image: Path, space: str) -> AtlasSource:
     own = _space_of(image) or space
     if own != space and not (is_mni(own) and is_mni(space)):
-        raise UsageError(f"{image} lies in {own}, and the data in {space}. Give an atlas in {space}.")
+        raise WrongSpaceError(f"{image} lies in {own}, and the data in {space}. Give an atlas in {space}.")
     return AtlasSource(label, image, _label_table(image))
 
 

@@ -48,7 +48,8 @@ def read_strategy(name: str) -> Strategy:
     for key, value in chosen.items():
         if key not in kinds:
             raise UsageError(f"{name}: a strategy has no field '{key}'. {suggest(key, kinds)}")
-        if type(value) is not kinds[key] or (kinds[key] is tuple and not all(isinstance(each, str) for each in value)):
+        names = value if isinstance(value, tuple) else ()
+        if type(value) is not kinds[key] or not all(isinstance(each, str) for each in names):
             expected = {tuple: "a list of column names", int: "a whole number", bool: "true or false"}[kinds[key]]
             raise UsageError(f"{name}: '{key}' must be {expected}.")
     return Strategy(label, **chosen)

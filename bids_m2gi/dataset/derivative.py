@@ -17,6 +17,18 @@ IGNORED = (
     *(f"*_{suffix}.*" for suffix in ("timeseries", "relmat", "metrics", "graph", "regions", "voxels", "qc", "index")),
     "*_stat-coverage_bold.*",
 )
+_OURS = (
+    "sub-*",
+    "tpl-*",
+    "atlas-*",
+    "group",
+    "group.html",
+    "augmented",
+    "preprocessed",
+    "logs/CITATION.*",
+    "logs/jobs",
+)
+"""What m2gi may replace in a folder of its own."""
 README = """\
 This BIDS derivative was made by m2gi.
 
@@ -71,13 +83,11 @@ def claim_output(folder: Path, links: Mapping[str, Path], synthetic: bool) -> No
     """Make `folder` m2gi's, or refuse it. What a user has added to its top-level files stays."""
     if folder.exists() and not folder.is_dir():
         raise WriteError(f"{folder} is a file. Give a folder for OUTPUT_DIR.")
-    theirs = [
-        path for pattern in ("sub-*", "tpl-*", "group*", "README", ".bidsignore") for path in folder.glob(pattern)
-    ]
+    theirs = [path for pattern in _OURS for path in folder.glob(pattern)]
     is_described = (folder / DESCRIPTION).exists()  # looked at last: a job beside this one writes it first
     if made_by(folder) != "m2gi" if is_described else theirs:
-        owner = made_by(folder) or "another tool"
-        raise WriteError(f"{folder} holds a dataset of {owner}, which m2gi will not write into. Give a new folder.")
+        what = f"a dataset of {made_by(folder) or 'another tool'}" if is_described else theirs[0].relative_to(folder)
+        raise WriteError(f"{folder} holds {what}, which m2gi did not write and will not touch. Give a new folder.")
     out = Writer(folder)
     before = read_description(folder)
     ours = _description(before.get("Name", "m2gi outputs"), **{"Synthetic": True} if synthetic else {})

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from bids_m2gi.dataset import ready
 from bids_m2gi.dataset.derivative import is_synthetic, made_by, subjects_in
 from bids_m2gi.dataset.files import File
 from bids_m2gi.dataset.freesurfer import Reconstruction, find_reconstructions
-from bids_m2gi.dataset.naming import Entities, is_mni, without
+from bids_m2gi.dataset.naming import Entities, as_label, is_mni, without
 from bids_m2gi.dataset.preprocessed import FOLDER as PREPROCESSED
 from bids_m2gi.dataset.scans import Scan, find_scans, is_magnitude, is_preprocessed, is_raw, run_of, select
 from bids_m2gi.errors import M2giError, UsageError, suggest
@@ -91,6 +92,17 @@ def raw_runs(holdings: Holdings) -> list[Entities]:
     return [run_of(file.entities) for file in files if is_raw(file) and file.suffix == "bold"]
 
 
+def check_ready_atlases(wanted: Sequence[str], subjects: Iterable[Holdings]) -> None:
+    """Where there are only ready parcels, `--atlases` can only choose among them."""
+    files = [file for held in subjects for files in held.values() if isinstance(files, list) for file in files]
+    present = ready.atlases_in(files) if wanted and not any(map(is_preprocessed, files)) else []
+    for name in wanted if present else ():
+        if as_label(name).casefold() not in map(str.casefold, present):
+            raise UsageError(
+                f"--atlases: the subjects have ready parcels, and none of {name}. {suggest(name, present)}"
+            )
+
+
 def gather(config: Config, subject: str, holdings: Holdings) -> Inputs | None:
     """A subject's inputs, or None if the selection matches none of its runs or it has nothing that m2gi reads."""
     selection, atlases = config.selection, config.parcels.atlases
@@ -99,9 +111,6 @@ def gather(config: Config, subject: str, holdings: Holdings) -> Inputs | None:
     if dataset is None:
         dataset, files = next(_datasets_with(holdings, ready.is_functional), (None, []))
         functional = ready.find_functional(files, selection, atlases)
-        if atlases and not functional and ready.find_functional(files, selection, ()):
-            remedy = suggest(atlases[0], ready.atlases_in(files))
-            raise UsageError(f"--atlases: {dataset} has ready parcels, and none of {atlases[0]}. {remedy}")
     has_runs = dataset is not None or any(_datasets_with(holdings, lambda file: file.suffix == "bold"))
     if not (scans or functional) and (has_runs or selection.task_id):
         return None
@@ -131,7 +140,8 @@ def _freesurfer_folders(config: Config, holdings: Holdings) -> list[Path]:
         return []
     roots = dict.fromkeys([config.bids_dir, *holdings])
     inside = [root / name for root in roots for name in ("sourcedata/freesurfer", "derivatives/freesurfer")]
-    return inside + [root.parent / "freesurfer" for root in roots]
+    guessed = inside + [root.parent / "freesurfer" for root in roots]
+    return [folder for folder in guessed if os.access(folder, os.R_OK | os.X_OK)]
 
 
 def _grey_matter(holdings: Holdings, scans: Sequence[Scan]) -> list[tuple[Entities, Path]]:

@@ -17,7 +17,7 @@ from bids_m2gi.errors import DataError
 
 MAX_VOXELS = 512**3
 MAX_VOLUMES = 10_000
-_DAMAGE: tuple[type[Exception], ...] = (
+_DAMAGE: Any = (
     *(OSError, EOFError, zlib.error, isal_zlib.error),
     *(nib.filebasedimages.ImageFileError, nib.spatialimages.HeaderDataError),
 )

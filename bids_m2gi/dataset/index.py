@@ -16,7 +16,7 @@ from bids.layout import Query
 
 from bids_m2gi.dataset.files import File, read_json
 from bids_m2gi.dataset.naming import parse
-from bids_m2gi.errors import DataError, M2giError, UsageError, suggest
+from bids_m2gi.errors import DataError, M2giError, MissingInputError, UsageError, suggest
 
 _LONG_NAMES = {
     **{"sub": "subject", "ses": "session", "acq": "acquisition", "ce": "ceagent", "rec": "reconstruction"},
@@ -82,26 +82,34 @@ def _as_query(key: str, value: Any) -> Any:
 
 
 def _subject_files(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    def unreadable(error: OSError) -> None:
+        if isinstance(error, PermissionError):
+            raise MissingInputError(f"{error.filename} may not be read by this user. Change its permissions.")
+
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         deeper = ("anat", "func", "dwi") if Path(parent).name.startswith(("sub-", "ses-")) else ()
         folders[:] = [name for name in folders if name in deeper or (Path(parent) == folder and name[:4] == "ses-")]
         yield from (Path(parent, name) for name in names if name.startswith(f"{folder.name}_"))
 
 
 def index(dataset: Path, subjects: Sequence[str], filters: Filters) -> dict[str, list[File] | M2giError]:
-    """The files that m2gi can use of each subject whom the dataset has, or the error in that subject's sidecars."""
+    """The files that m2gi can use of each subject whom the dataset has, or the error met in that subject's folder."""
+    try:
+        return dict(_index_all(dataset, subjects, filters))
+    except M2giError as error:
+        if len(subjects) == 1:
+            return {subjects[0]: error}
+        return {name: files for subject in subjects for name, files in index(dataset, [subject], filters).items()}
+
+
+def _index_all(dataset: Path, subjects: Sequence[str], filters: Filters) -> dict[str, list[File]]:
     found = {subject: sorted(_subject_files(dataset / subject)) for subject in subjects}
     wanted = {subject: [path for path in paths if _WANTED.search(path.name)] for subject, paths in found.items()}
     if not any(wanted.values()):
         return {}
     sidecars = [dataset / name for name in sorted(os.listdir(dataset)) if _SIDECAR.fullmatch(name)]  # noqa: PTH208
     sidecars += [path for paths in found.values() for path in paths if _SIDECAR.fullmatch(path.name)]
-    try:
-        layout = _layout(dataset, [path for paths in wanted.values() for path in paths], sidecars)
-    except M2giError as error:
-        if len(subjects) == 1:
-            return {subjects[0]: error}
-        return {name: files for subject in subjects for name, files in index(dataset, [subject], filters).items()}
+    layout = _layout(dataset, [path for paths in wanted.values() for path in paths], sidecars)
     passed = {kind: set(layout.get(return_type="file", regex_search=True, **query)) for kind, query in filters.items()}
 
     def described(path: Path) -> File:

@@ -76,10 +76,8 @@ def as_label(text: str) -> str:
 
 def is_rest(task: str) -> bool:
     """Whether a task's label names a resting state, as `rest`, `restingstate` and `restEO` do."""
-    return (
-        re.fullmatch(r"(?i:rest(ing)?(state)?|rsfmri|rs)([A-Z0-9].*|e[oc]|eyes.*|pre|post|open|closed)?", task)
-        is not None
-    )
+    spelt_out = r"(?i:rest(ing)?(state)?|rsfmri)((?<=[a-z])[A-Z].*|(?i:\d.*|e[oc]|eyes.*|pre|post|open|closed))?"
+    return re.fullmatch(rf"{spelt_out}|(?i:rs(\d+|e[oc])?)", task) is not None
 
 
 def is_mni(space: str) -> bool:

@@ -68,15 +68,17 @@ def is_morphological(file: File) -> bool:
     return file.datatype == "anat" and file.suffix == "relmat" and kind_of(f"_{_stat(file)}") == "difference"
 
 
-def _is_made_of(file: File, other: File) -> bool:
-    """Whether a file only repeats another's data: as the matrix of its series, or as a concatenation or combination."""
-    if _stat(other) not in (None, _stat(file)):
-        return False
-    whole, part = run_of(source_of(file)), run_of(source_of(other))
-    if whole == part:
-        return _stat(other) != _stat(file)
-    joins_runs = file.entities.get("desc") == "combined" or part.keys() - whole.keys() <= {"run", "dir"}
-    return joins_runs and whole.items() < part.items()
+def _repeats(file: File, others: Sequence[File]) -> bool:
+    """Whether a file only repeats the others' data: as the matrix of a series, or as several runs joined."""
+    whole, stat = run_of(source_of(file)), _stat(file)
+    parts = [(run_of(source_of(other)), _stat(other)) for other in others if _stat(other) in (None, stat)]
+    is_combined = file.entities.get("desc") == "combined"
+    joined = {
+        stem(part)
+        for part, _ in parts
+        if whole.items() < part.items() and (is_combined or part.keys() - whole.keys() <= {"run", "dir"})
+    }
+    return len(joined) > 1 or (stat is not None and (whole, None) in parts)
 
 
 def _once_each(files: Sequence[File], space: str | None = None) -> list[File]:
@@ -87,7 +89,7 @@ def _once_each(files: Sequence[File], space: str | None = None) -> list[File]:
             by_atlas[_atlas(file)].append(file)
     for atlas, alike in by_atlas.items():
         for file in alike:
-            if not any(_is_made_of(file, other) for other in alike):
+            if not _repeats(file, alike):
                 versions[stem(run_of(source_of(file))), atlas, _stat(file)].append(file)
     for same in versions.values():
         if len(same) > 1:

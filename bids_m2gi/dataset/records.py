@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -113,6 +113,12 @@ class Records:
         Writer(self.root).json(self._file(record.name), asdict(record))
         if record.state != "failed":
             self._file(record.name, ".begun").unlink(missing_ok=True)
+
+    def set_aside(self, name: str, reason: str) -> None:
+        """Mark a job that has run as skipped, so that nothing builds on it. Its files stay."""
+        if record := self.get(name):
+            skipped = replace(record, fingerprint="", state="skipped", message=reason, status=0)
+            Writer(self.root).json(self._file(name), asdict(skipped))
 
     def retire(self, names: list[str], successors: list[str]) -> None:
         """Remove these jobs' records and files, but for any file that one of the `successors` has written."""

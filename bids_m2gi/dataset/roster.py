@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.config import flag
+from bids_m2gi.config import flag, sections
 from bids_m2gi.dataset.derivative import subjects_in
 from bids_m2gi.dataset.naming import is_rest
 from bids_m2gi.dataset.participants import read_participants
@@ -138,7 +138,7 @@ def _common(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     for name, values in holders.items():
         if len(values) > 1:
             sides = "; ".join(f"{value} for {listing(subjects, 3)}" for value, subjects in values.items())
-            what = name if name in ("preprocessing", "series", "synthetic", "grid") else flag(name)
+            what = flag(name) if any(hasattr(section, name) for _, section, _ in sections()) else name
             raise DataError(
                 f"The subjects differ in {what}, so they cannot be pooled: {sides}. Run the participant level "
                 "for all of them alike, or choose subjects with --participant-label."

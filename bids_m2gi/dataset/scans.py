@@ -87,6 +87,7 @@ def _space(bolds: Sequence[File], wanted: str | None) -> str | None:
         raise UsageError(f"--space {wanted} is each subject's own, so nothing could be pooled. Give a template space.")
     spaces = sorted({file.entities.get("space", "boldref") for file in bolds})
     if wanted is not None:
+        wanted = wanted.partition("+")[0]
         return wanted if wanted in spaces else None
     templates = [space for space in spaces if space not in _OWN_SPACES]
     candidates = [space for space in (*_PREFERRED_SPACES, *spaces) if space in spaces and is_mni(space)]

@@ -19,7 +19,15 @@ from bids_m2gi.dataset.naming import group_file, sidecar_of
 from bids_m2gi.dataset.participants import TEXT_COLUMNS, reference_group
 from bids_m2gi.dataset.records import Records
 from bids_m2gi.dataset.roster import Roster
-from bids_m2gi.dataset.subjects import Scope, StoredNetwork, StoredRun, SubjectIndex, index_file, read_index
+from bids_m2gi.dataset.subjects import (
+    Scope,
+    StoredNetwork,
+    StoredRun,
+    SubjectIndex,
+    index_file,
+    read_index,
+    shifted_networks,
+)
 from bids_m2gi.dataset.tables import is_number, tidy
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError, UsageError, listing, suggest
@@ -114,8 +122,23 @@ class Study:
         return Grid(tuple(self.settings["grid"]["shape"]), np.array(self.settings["grid"]["affine"]))
 
     @cached_property
+    def shifted(self) -> dict[str, list[str]]:
+        """For each view, the subjects who count as lacking it, since their regions cannot be matched."""
+        unusable = {view: shifted_networks(held.values()) for view, held in self._stored.items()}
+        return {
+            view: [name for name, own in held.items() if own in unusable[view]] for view, held in self._stored.items()
+        }
+
+    @cached_property
     def networks(self) -> dict[str, dict[str, StoredNetwork]]:
         """`{view: {subject: network}}`, with those of the learnt atlases where they are current."""
+        return {
+            view: {subject: network for subject, network in held.items() if subject not in self.shifted[view]}
+            for view, held in self._stored.items()
+        }
+
+    @cached_property
+    def _stored(self) -> dict[str, dict[str, StoredNetwork]]:
         files = (self.root / index_file(subject, "learnt") for subject in self.subjects)
         learnt = [read_index(file) for file in files if file.exists()]
         records = Records(self.root)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +31,17 @@ class StoredNetwork:
     scope: Scope = "brain"
     missing: list[str] = field(default_factory=list)
     """The regions that are n/a."""
+    positions: int | None = None
+    """The number of regions, if they are only numbered from 0: where one was dropped, all after it have shifted."""
+
+
+SHIFTED = "their regions are only numbered and some are gone, so that nobody can tell which is which"
+
+
+def shifted_networks(networks: Collection[StoredNetwork]) -> list[StoredNetwork]:
+    """Of networks of one view, those whose regions cannot be matched with the others'."""
+    most = max((network.positions or 0 for network in networks), default=0)
+    return [network for network in networks if (network.positions or most) < most]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ MAX_TABLE_MB = 1000
 MISSING = frozenset({"", "n/a", "na", "nan", "#n/a", "null"})
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE | re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_COMMENT = re.compile(r"#(?!N/A|[;,])[^\t]*")
 _SEPARATORS = "\t;, "
 
 Row = list[str]
@@ -44,10 +45,10 @@ def _separator(lines: list[str]) -> str:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """The stripped cells of each row that has any, without `#` comments or empty columns on the right."""
+    """The stripped cells of each row that has any, without leading `#` comments or empty columns on the right."""
     if require(path).stat().st_size > MAX_TABLE_MB * 2**20:
         raise DataError(f"{path} is larger than the limit of {MAX_TABLE_MB} MB for a table. Split it.")
-    lines = [line for line in read_text(path).split("\n") if line.strip() and not re.match(r"#(?!N/A)", line)]
+    lines = list(dropwhile(_COMMENT.fullmatch, filter(str.strip, read_text(path).split("\n"))))
     separator = _separator([line.strip(" ") for line in lines])
     text = "\n".join(line.strip(" ") for line in lines)
     try:
@@ -55,6 +56,9 @@ def read_rows(path: Path) -> list[Row]:
         rows = [row for row in (list(map(str.strip, cells)) for cells in reader) if any(row)]
     except csv.Error as error:
         raise DataError(f"{path} cannot be read as a table ({error}). Check its quotation marks.") from None
+    if rows and text.count('"') % 2 and "\n" in rows[-1][-1]:
+        opened = rows[-1][-1].split()[0][:40]
+        raise DataError(f"{path} opens a quotation mark before '{opened}', and does not close it. Close or remove it.")
     if not rows:
         raise DataError(f"{path} is empty. Make or copy the file again.")
     width = max(_filled(row) for row in rows)

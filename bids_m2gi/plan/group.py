@@ -7,6 +7,7 @@ from typing import Any
 
 from bids_m2gi.config import GROUP_STEPS, Config, Networks, flag
 from bids_m2gi.dataset.derivative import subjects_in
+from bids_m2gi.dataset.naming import as_label, view_entities
 from bids_m2gi.dataset.participants import find_participants
 from bids_m2gi.dataset.records import Records
 from bids_m2gi.dataset.roster import draw_up
@@ -57,14 +58,7 @@ def _check_options(config: Config, study: Study) -> None:
         study.column(name, "--covariates")
     if groups.site_column:
         study.column(groups.site_column, "--site-column", numbers_expected=False)
-    fixed: dict[str, Any] = {"space": config.selection.space, "resolution": config.atlas.resolution}
-    for name, value in (fixed | asdict(config.denoising)).items():
-        made = study.settings.get(name, value)
-        if name in config.given and made != value and not str(value).endswith(".json"):
-            raise UsageError(
-                f"{flag(name)} is {value}, but the subjects in {study.root} were made with {made}. "
-                "Run the participant level with that option first."
-            )
+    _check_settled(config, study)
     sessions = {run.source.get("ses") for subject in study.subjects for run in study.runs(subject)} - {None}
     if config.selection.session_label and (others := sessions - set(config.selection.session_label)):
         raise UsageError(
@@ -75,6 +69,27 @@ def _check_options(config: Config, study: Study) -> None:
         template.check(config, study)
     if groups.group_column is None and "group" not in study.participants and len(study.subjects) > 1:
         log.info("There is no column 'group', so there is one cohort, all. --group-column names another column.")
+
+
+def _check_settled(config: Config, study: Study) -> None:
+    """An option that was given again must be what the participant level used."""
+    asked = asdict(config.denoising) | {"space": config.selection.space, "resolution": config.atlas.resolution}
+    for name in sorted(config.given & asked.keys() & study.settings.keys()):
+        value, made = (
+            str(each).casefold().partition("+" if name == "space" else " ")[0]
+            for each in (asked[name], study.settings[name])
+        )
+        if value != made and not str(asked[name]).casefold().endswith(".json"):
+            raise UsageError(
+                f"{flag(name)} is {asked[name]}, but the subjects in {study.root} were made with "
+                f"{study.settings[name]}. Run the participant level with that option first."
+            )
+    held = {view_entities(view)["atlas"].casefold() for view in study.views("brain")}
+    for name in config.parcels.atlases:
+        if ".nii" not in name and as_label(name).casefold() not in held:
+            raise UsageError(
+                f"--atlases: no subject in {study.root} has {name}. Run the participant level with it first."
+            )
 
 
 def _inherited(config: Config, study: Study) -> Networks:

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from bids_m2gi.config import DEFAULT_ATLASES, Config
-from bids_m2gi.dataset.atlas_sources import find_atlas
+from bids_m2gi.dataset.atlas_sources import WrongSpaceError, find_atlas
 from bids_m2gi.dataset.atlases import AtlasSource
 from bids_m2gi.dataset.confounds import Strategy, read_strategy
 from bids_m2gi.dataset.derivative import is_synthetic, subjects_in
 from bids_m2gi.dataset.files import require
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.holdings import (
-    PREPROCESSED,
     Holdings,
     Inputs,
+    check_ready_atlases,
     datasets_of,
     gather,
     holdings_of,
@@ -25,7 +25,7 @@ from bids_m2gi.dataset.holdings import (
 )
 from bids_m2gi.dataset.images import open_bold, ras_grid
 from bids_m2gi.dataset.masks import analysis_grid
-from bids_m2gi.dataset.naming import stem
+from bids_m2gi.dataset.naming import parse, stem
 from bids_m2gi.dataset.preprocessed import FOLDER as PREPROCESSED
 from bids_m2gi.dataset.records import Records
 from bids_m2gi.dataset.scans import Scan, run_of
@@ -44,10 +44,15 @@ def stages(config: Config) -> Iterator[Stage]:
     for start in range(0, len(subjects), BATCH):
         holdings = holdings_of(config, datasets, subjects[start : start + BATCH])
         yield from _preprocess(config, holdings)
+        check_ready_atlases(config.parcels.atlases, holdings.values())
         jobs = [job for subject, held in holdings.items() for job in planner.jobs(subject, held)]
         yield Stage("Subjects", jobs)
         planner.retire_vanished_runs()
-    if len(planner.unmatched) == len(subjects):
+    matches_nobody = len(planner.unmatched) == len(subjects)
+    if not matches_nobody or len(subjects) == 1:  # what matches none of many is a slip, and changes nothing
+        for subject in planner.unmatched:
+            Records(config.output_dir).set_aside(f"{subject}/networks", "nothing matches the last selection")
+    if matches_nobody:
         raise EmptySelectionError(
             f"Nothing in {config.bids_dir} matches the selection for {listing(subjects)}. m2gi reads raw BOLD runs, "
             "desc-preproc runs, and parcel time series or matrices: check --session-label, --task-id, --space "
@@ -111,9 +116,12 @@ class _Planner:
         if inputs is None:
             self.unmatched.append(subject)
             return []
-        self._planned.append(inputs)
         config, space = self.config, inputs.scans[0].space if inputs.scans else None
-        atlases = self._atlases_in(space) if space else []
+        try:
+            atlases = self._atlases_in(space) if space else []
+        except WrongSpaceError as error:
+            return [refusal(f"{subject}/networks", error)]
+        self._planned.append(inputs)
         grid = analysis_grid(space, config.atlas.resolution, config.atlas.target_mask) if space else None
         runs = [self._run_job(scan, atlases, grid) for scan in inputs.scans]
         arguments = {
@@ -167,7 +175,9 @@ class _Planner:
         elif spaces := sorted({file.source["space"] for file in inputs.functional if "space" in file.source}):
             settings["space"] = "+".join(spaces)
         if inputs.scans or inputs.functional:
-            settings["series"] = "denoised by m2gi" if inputs.scans else "ready parcels"
+            kinds = {parse(file.path.name)[0].get("desc") for file in inputs.functional} - {None, "combined"}
+            ready = " ".join(["ready parcels", *sorted(f"desc-{kind}" for kind in kinds)])
+            settings |= {"series": "denoised by m2gi" if inputs.scans else ready, "min_time": config.denoising.min_time}
         if grid is not None:
             settings |= {"resolution": config.atlas.resolution, "grid": asdict(grid)}
         return settings

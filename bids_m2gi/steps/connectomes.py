@@ -54,6 +54,8 @@ def write(
     found += [ingest.grey_matter(source, path, min_coverage) for source, path in inputs.grey_matter]
     if synthetic:
         found = [replace(network, details={**network.details, "Synthetic": True}) for network in found]
+    measured = [network for network in found if "StreamlineMeasure" in network.details]
+    settings = settings | {f"the measure of {each.view}": each.details["StreamlineMeasure"] for each in measured}
     stored_networks = write_networks(run, found, networks)
     write_index(run.out, SubjectIndex(inputs.subject, stored_networks, runs, settings, synthetic, run.record.name))
     _spare(run, [stored.source for stored in runs], inputs.unselected)

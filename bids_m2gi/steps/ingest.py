@@ -68,7 +68,7 @@ def ready_matrices(file: Ready) -> Iterator[Connectome]:
     """A file's networks, checked to be of their kind."""
     if file.path.suffix == ".mat":
         for atlas, measure, regions, matrix in read_connectivity(file.path):
-            yield replace(_checked(replace(file, atlas=atlas), regions, matrix), details={"Weights": measure})
+            yield replace(_checked(replace(file, atlas=atlas), regions, matrix), details={"StreamlineMeasure": measure})
         return
     names, matrix = read_matrix(file.path)
     yield _checked(file, names or _node_names(file, len(matrix)), matrix)

@@ -15,8 +15,9 @@ from bids_m2gi.cohort import kind_of, modality_of
 from bids_m2gi.config import Networks
 from bids_m2gi.dataset.graphml import graphml
 from bids_m2gi.dataset.naming import Entities, in_common, subject_file, view_entities
-from bids_m2gi.dataset.subjects import Scope, StoredNetwork
+from bids_m2gi.dataset.subjects import SHIFTED, Scope, StoredNetwork, shifted_networks
 from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
 from bids_m2gi.science.connectivity import average, correlation
 from bids_m2gi.science.graphs.metrics import METRICS, graph_metrics, graph_weights
@@ -64,6 +65,11 @@ class Connectome:
     """More for its sidecar."""
     desc: str | None = None
 
+    @property
+    def positions(self) -> int | None:
+        """As in `StoredNetwork`."""
+        return len(self.regions) if list(self.regions) == list(map(str, range(len(self.regions)))) else None
+
     def file(self, ending: str, **entities: object) -> Path:
         named = view_entities(self.view) | entities
         return subject_file(self.source, DATATYPES[modality_of(self.view)], ending, **named, desc=self.desc)
@@ -110,7 +116,8 @@ def write_matrix(out: Writer, network: Connectome, scope: Scope = "brain") -> St
     sidecar = {"Sources": list(network.sources), "Measure": view_entities(network.view)["stat"], **network.details}
     out.matrix(file, network.matrix, network.regions, sidecar)
     missing = [region for region, own in zip(network.regions, network.matrix.diagonal(), strict=True) if np.isnan(own)]
-    return StoredNetwork(network.view, file.as_posix(), None, network.regions_file, network.task, scope, missing)
+    stored = StoredNetwork(network.view, file.as_posix(), None, network.regions_file, network.task, scope, missing)
+    return replace(stored, positions=network.positions)
 
 
 def write_networks(
@@ -128,6 +135,10 @@ def write_networks(
         # `SOURCE_atlas-X_metrics.tsv` is the first view's; an atlas's further views in that folder add their stat.
         is_first = view == next(other for other, _ in alike if _share_names(other, view))
         written = [_write_network(run, network, settings, scope, is_first) for network in scans]
+        if shifted := shifted_networks(written):
+            run.warn(f"These runs are not combined, as {SHIFTED}: {listing(entry.matrix for entry in shifted)}.")
+            scans = [scan for scan, entry in zip(scans, written, strict=True) if entry not in shifted]
+            written = [entry for entry in written if entry not in shifted]
         if len(scans) > 1:
             combined = _combined(scans, [Path(entry.matrix) for entry in written], task)
             written.append(_write_network(run, combined, settings, scope, is_first))

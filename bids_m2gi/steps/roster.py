@@ -10,6 +10,7 @@ from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.dataset.records import Record
 from bids_m2gi.dataset.roster import Roster
 from bids_m2gi.dataset.study import write_roster
+from bids_m2gi.dataset.subjects import SHIFTED
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
 
@@ -34,6 +35,9 @@ def write(run: Run, roster: Roster, indexes: list[Path]) -> None:
     if "group" in people and people["group"].isna().any():
         lacking = listing(people["participant_id"][people["group"].isna()])
         run.warn(f"These subjects have no group in the participants' table, and are only in the cohort all: {lacking}.")
+    for view, subjects in run.study.shifted.items():
+        if subjects:
+            run.warn(f"These subjects' {view} is not used, as {SHIFTED}: {listing(subjects, most=50)}.")
     if roster.synthetic:
         run.warn("These subjects are synthetic: no result here is a finding about people.")
 

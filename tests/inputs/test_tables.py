@@ -141,6 +141,8 @@ def test_a_reader_succeeds_or_names_the_file(path, read, content):
         (read_series, "a\tb\n1\tx\n", "'x' where a number belongs"),
         (read_series, "\t".join(f"r{i}" for i in range(2501)) + "\n" + "\t".join("1" * 2501), "2 to 2,500"),
         (read_participants, "participant_id\tgroup\nsub-01\ta\n01\tb\n", "repeats the participant sub-01"),
+        (read_participants, 'id\tgroup\n1\t"a\n2\tb\n', "does not close it"),
+        (read_participants, "#\tid\n1\t7\n2\t7\n", "repeats the participant sub-7"),
         (read_participants, "name\tgroup\nx\ta\n", "no column named participant_id"),
     ],
     ids=lambda value: str(value)[:20],

@@ -12,7 +12,7 @@ from bids_m2gi.dataset.atlas_sources import find_atlas
 from bids_m2gi.dataset.atlases import AtlasSource, load_atlas
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.masks import seed_mask
-from bids_m2gi.errors import MissingInputError
+from bids_m2gi.errors import MissingInputError, UsageError
 
 OWN = ("--n-nulls", 0, "--resolution", 8, "--atlases")
 MNI = "MNI152NLin2009cAsym"
@@ -150,3 +150,11 @@ def test_craddock_and_a_users_atlas_on_a_real_run(m2gi, real_data, tmp_path, mon
     assert m2gi(real_data / "forrest-mni", tmp_path / "out", "participant", "--n-nulls", 0, "--atlases", *atlases) == 0
     assert matrix(tmp_path / "out", "*Craddock200*relmat.tsv").shape == (200, 200)
     assert matrix(tmp_path / "out", "*Schaefer2018*relmat.tsv").shape == (216, 216)
+
+
+def test_an_atlas_of_several_kinds_is_not_guessed(tmp_path):
+    for scale in (4, 10):
+        sides_atlas(tmp_path / f"tpl-{MNI}/tpl-{MNI}_atlas-Sides_scale-{scale}_dseg.nii.gz")
+    assert "scale-4" in find_atlas("Sides4", MNI, [tmp_path]).image.name
+    with pytest.raises(UsageError, match="Sides10, Sides4"):
+        find_atlas("Sides", MNI, [tmp_path])

@@ -69,9 +69,10 @@ def test_xcp_d_counts_no_volume_twice_and_none_that_it_censored(m2gi, tmp_path):
     assert cohort.participants["mean_fd"][0] == pytest.approx(0.2)
 
 
-def test_a_run_with_fewer_entities_is_still_a_run_of_its_own(m2gi, tmp_path):
+@pytest.mark.parametrize("entity", ["acq-fast", "run-2"])
+def test_a_run_with_fewer_entities_is_still_a_run_of_its_own(m2gi, tmp_path, entity):
     add_series(tmp_path / "in", name="task-rest_atlas-Toy")
-    add_series(tmp_path / "in", name="task-rest_acq-fast_atlas-Toy", seed=1)
+    add_series(tmp_path / "in", name=f"task-rest_{entity}_atlas-Toy", seed=1)
     assert m2gi(tmp_path / "in", tmp_path / "out", "participant", *FAST) == 0
     assert len(list((tmp_path / "out").rglob("*relmat.tsv"))) == 3
 
@@ -190,3 +191,26 @@ def test_flawed_real_subjects_are_missing_and_never_zero(m2gi, real_data, tmp_pa
     subjects = table(out, "subjects.tsv", index_col=0).loc[flawed]
     assert subjects["note"].str.contains("n/a").all()
     assert (subjects[["average", "compare", "template"]] == "yes").all(axis=None)
+
+
+def test_numbered_columns_are_not_matched_where_one_is_gone(m2gi, tmp_path, capsys):
+    root, out = tmp_path / "in", tmp_path / "out"
+    whole = pd.read_csv(add_series(root, regions=list("01234567"), name="task-rest_run-1_seg-Toy"), sep="\t")
+    add_series(root, regions=list("0123456"), name="task-rest_run-2_seg-Toy")
+    add_series(root, "02", regions=list("0123456"), name="task-rest_seg-Toy")
+    assert m2gi(root, out, "participant", *FAST) == m2gi(root, out, "group", "--steps", "average") == 0
+    np.testing.assert_allclose(matrix(out, "*fishermean_relmat.tsv"), whole.corr(), atol=1e-6)
+    assert capsys.readouterr().err.count("only numbered") == 2
+
+
+def test_other_denoisings_and_other_measures_are_not_pooled_across_subjects(m2gi, tmp_path, capsys):
+    for sub, desc, measure in (("01", "simple", "count_end"), ("02", "gsr", "radius2_count")):
+        add_series(tmp_path / "series", sub, name=f"task-rest_seg-Toy_desc-{desc}")
+        (dwi := describe(tmp_path / "tracts") / f"sub-{sub}/dwi").mkdir(parents=True)
+        savemat(
+            dwi / f"sub-{sub}_connectivity.mat", {"a_region_ids": np.arange(6), f"a_{measure}_connectivity": counts()}
+        )
+    for name, words in (("series", "desc-gsr for sub-02"), ("tracts", "count_end for sub-01")):
+        assert m2gi(tmp_path / name, tmp_path / f"{name}-out", "participant", *FAST) == 0
+        assert m2gi(tmp_path / name, tmp_path / f"{name}-out", "group") == 65
+        assert words in capsys.readouterr().err

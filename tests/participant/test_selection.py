@@ -107,7 +107,7 @@ def test_a_filter_file(tmp_path, query, expected):
 
 def test_what_counts_as_rest():
     assert all(map(is_rest, ["rest", "Rest", "restingstate", "restEO", "rest2"]))
-    assert not any(map(is_rest, ["restudy", "interest", "nback", "rsvp"]))
+    assert not any(map(is_rest, ["restudy", "interest", "nback", "rsvp", "RSVPLanguage", "RESTUDY"]))
 
 
 def test_labels_are_text_and_never_confused(m2gi, tmp_path):
@@ -190,3 +190,23 @@ def test_a_raw_folder_uses_its_fmriprep_derivative_and_its_own_participants(m2gi
         assert m2gi(root, tmp_path / name, "participant", *QUICK) == 0
         assert bids_m2gi.load_cohort(tmp_path / name).participants["group"].tolist() == ["HC"]
         assert not (tmp_path / name / "preprocessed").exists()
+
+
+def test_a_subject_whom_a_rerun_deselects_keeps_its_files_and_leaves_the_study(m2gi, tmp_path):
+    root, out = tmp_path / "in", tmp_path / "out"
+    add_run(add_run(add_run(root, ses="1"), ses="2", seed=1), "02", ses="1")
+    assert m2gi(root, out, "participant", *QUICK) == m2gi(root, out, "participant", *QUICK, "--session-label", "2") == 0
+    assert m2gi(root, out, "group", "--steps", "average", "--session-label", "2") == 0
+    assert table(out, "subjects.tsv")["average"].tolist() == ["yes", "no"]
+    assert one(out / "sub-02", "*relmat.tsv")
+    assert m2gi(root, out, "participant", *QUICK) == m2gi(root, out, "group", "--steps", "average") == 0
+    assert table(out, "subjects.tsv")["average"].tolist() == ["yes", "yes"]
+
+
+def test_one_subject_without_the_atlas_stops_nobody_and_a_slip_is_named(m2gi, tmp_path, capsys):
+    add_series(tmp_path / "in")
+    add_series(tmp_path / "in", "02", name="task-rest_atlas-Other")
+    assert m2gi(tmp_path / "in", tmp_path / "out", "participant", *FAST, "--atlases", "Toy") == 0
+    assert one(tmp_path / "out", "*relmat.tsv").name.startswith("sub-01")
+    assert m2gi(tmp_path / "in", tmp_path / "out", "participant", "--atlases", "Toy", "Othr") == 64
+    assert "Did you mean 'Other'?" in capsys.readouterr().err

@@ -82,3 +82,22 @@ def test_a_later_format_is_refused(m2gi, tmp_path):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 99}))
     with pytest.raises(bids_m2gi.M2giError, match="Upgrade m2gi"):
         bids_m2gi.load_cohort(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "file", ["preprocessed/dataset_description.json", "augmented/participants.tsv", "logs/CITATION.md"]
+)
+def test_a_folder_with_a_users_file_of_one_of_m2gis_names_is_refused(m2gi, tmp_path, file):
+    add_series(tmp_path / "in")
+    (tmp_path / "out" / file).parent.mkdir(parents=True)
+    (tmp_path / "out" / file).write_text("mine")
+    assert m2gi(tmp_path / "in", tmp_path / "out", "participant") == 73
+
+
+def test_load_cohort_pools_no_subjects_that_the_group_level_would_refuse(m2gi, tmp_path):
+    root, out = add_run(add_run(tmp_path / "in"), "02"), tmp_path / "out"
+    for level in ("participant", "group"):
+        assert m2gi(root, out, level, *QUICK, "--denoise-strategy", "NONE", "--steps", "average") == 0
+    assert m2gi(root, out, "participant", *QUICK, "--participant-label", "02") == 0
+    with pytest.raises(bids_m2gi.M2giError, match="differ in --denoise-strategy"):
+        bids_m2gi.load_cohort(out)
