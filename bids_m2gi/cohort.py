@@ -74,7 +74,7 @@ class Cohort:
         if "group" not in self.participants:
             return {}
         column = self.participants["group"]
-        return {str(label): np.flatnonzero(column.isin([label])) for label in sorted(column.dropna().unique())}
+        return {str(label): np.flatnonzero(column.isin([label])) for label in sorted(column.dropna().unique(), key=str)}
 
     @property
     def cohorts(self) -> dict[str, np.ndarray]:

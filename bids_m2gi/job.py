@@ -178,7 +178,9 @@ def _expected(job: Job, place: Workplace) -> tuple[Record, list[Record]]:
     outcomes = [(record.fingerprint, record.state) for record in earlier]
     fingerprint = _digest([place.seed, job.step, dict(job.arguments), outcomes])
     code = _digest([code_digest(), *(record.code for record in earlier)])
-    return Record(job.name, fingerprint, code, after={record.name: record.fingerprint for record in earlier}), earlier
+    return Record(
+        job.name, job.step, fingerprint, code, after={record.name: record.fingerprint for record in earlier}
+    ), earlier
 
 
 def is_fresh(job: Job, place: Workplace) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -91,6 +92,22 @@ def test_everyone_entered_every_step_and_a_rerun_does_nothing(m2gi, cohort_dir, 
     for level in ("participant", "group"):
         assert m2gi(cohort_dir, out, level, *OPTIONS, *GROUP_OPTIONS) == 0
     assert "to run" not in capsys.readouterr().err
+
+
+def test_a_new_covariate_keeps_the_atlases_and_a_refused_one_leaves_no_result(m2gi, cohort_dir, out, tmp_path, capsys):
+    copy, people = shutil.copytree(out, tmp_path / "out"), table(cohort_dir, "participants.tsv")
+    people.assign(age2=people["age"] ** 2, scanner=people["group"]).to_csv(tmp_path / "people.csv", index=False)
+    options = ("--steps", "compare", "--participants-file", tmp_path / "people.csv", "--n-permutations", 99)
+    assert m2gi(cohort_dir, copy, "group", *options, "--covariates", "age2") == 0
+    assert set(table(copy, "comparison.tsv")["view"]) == set(table(out, "comparison.tsv")["view"])
+    assert "The results of template are out of date" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="have changed since"):
+        bids_m2gi.load_template(copy)
+    assert m2gi(cohort_dir, copy, "group", *options, "--site-column", "scanner") == 65
+    assert (table(copy, "subjects.tsv")["compare"] == "no").all()
+    assert "age2" not in (copy / "logs/CITATION.md").read_text()
+    assert m2gi(cohort_dir, copy, "group", *options, "--covariates", "age2") == 0
+    assert (table(copy, "subjects.tsv")["compare"] == "yes").all()
 
 
 def test_a_learnt_atlas_and_template_apply_to_new_subjects(m2gi, simulation, out, tmp_path):

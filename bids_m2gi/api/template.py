@@ -9,7 +9,9 @@ import numpy as np
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.dataset.participants import reference_group
+from bids_m2gi.dataset.records import Records
 from bids_m2gi.errors import DataError, UsageError, suggest
+from bids_m2gi.plan.template import JOB
 from bids_m2gi.resources import available_mb, choose_device
 from bids_m2gi.science.cbt.fit import Recipe
 from bids_m2gi.science.cbt.sizes import FEWEST_SUBJECTS, is_whole_brain
@@ -78,4 +80,7 @@ def fit_template(
 
 def load_template(output_dir: str | PathLike[str], device: str = "auto") -> Template:
     """The template that the group level stored in an output folder."""
-    return read_template(Path(output_dir).expanduser().absolute(), _device(device))
+    root = Path(output_dir).expanduser().absolute()
+    if Records(root).get(JOB) and not Records(root).current([JOB]):
+        warnings.warn(f"The subjects or atlases in {root} have changed since its template was trained.", stacklevel=2)
+    return read_template(root, _device(device))

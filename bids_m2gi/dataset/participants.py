@@ -98,4 +98,5 @@ def reference_group(people: pd.DataFrame, wanted: str | None) -> tuple[str, str]
     for label in labels.values():
         if _CONTROLS.fullmatch(label.casefold()):
             return label, "its name is a usual one for controls"
-    return next(iter(labels.values())), "it is the first in alphabetical order, and no group is named as controls"
+    first = min(labels.values(), key=lambda label: (groups["group"] == label).sum() < 3)
+    return first, "no group is named as controls, and it is the first in alphabetical order that is not tiny"

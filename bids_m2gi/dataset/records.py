@@ -14,6 +14,8 @@ import orjson
 from bids_m2gi.dataset.writing import PARTIAL, Writer
 
 FORMAT_VERSION = 1
+PLANNING = "plan"
+"""The job that stands for a step that could not be planned. While it has failed, none beside it is current."""
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Record:
     """One job's outcome."""
 
     name: str
+    step: str = ""
     fingerprint: str = ""
     """A hash of its inputs and settings."""
     code: str = ""
@@ -73,9 +76,19 @@ class Records:
         """Those of these jobs that finished, and rest on no job that has changed or failed since."""
 
         @cache
+        def is_refused(folder: str) -> bool:
+            planning = self.get(f"{folder}/{PLANNING}")
+            return planning is not None and planning.state == "failed"
+
+        @cache
         def checked(name: str) -> Record | None:
             record = self.get(name)
-            if record is None or record.state == "failed" or self.interrupted(name):
+            if (
+                record is None
+                or record.state == "failed"
+                or self.interrupted(name)
+                or is_refused(name.rpartition("/")[0])
+            ):
                 return None
             earlier = ((checked(other), fingerprint) for other, fingerprint in record.after.items())
             return record if all(found and found.fingerprint == then for found, then in earlier) else None

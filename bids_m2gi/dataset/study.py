@@ -81,6 +81,8 @@ class Study:
 
     def column(self, name: str, option: str, numbers_expected: bool = True) -> str:
         """The participants' column that a user means by `name`, which they gave to `option`."""
+        if f"{tidy(name)}_original" in self.participants:  # the user's own `group`, where another column has the groups
+            name += "_original"
         if tidy(name) not in self.participants:
             choices = self.participants.columns.drop(list(TEXT_COLUMNS), errors="ignore")
             raise UsageError(f"{option}: the participants' table has no column '{name}'. {suggest(name, choices)}")

@@ -9,6 +9,7 @@ from bids_m2gi.dataset.template_file import ARRAYS, read_model_description
 from bids_m2gi.errors import Skipped
 from bids_m2gi.job import Job, Stage
 from bids_m2gi.plan.template import JOB as TEMPLATE_JOB
+from bids_m2gi.plan.template import TRAINING
 from bids_m2gi.science.cbt.sizes import LIBRARIES_MB, cohort_mb, fit_mb
 
 SCORED_ENTRIES = 2**25
@@ -30,7 +31,7 @@ def stages(config: Config, study: Study) -> Iterator[Stage]:
     least, most = SCORED_SUBJECTS
     scored = min(max(SCORED_ENTRIES // sum(size**2 for size in sizes.values()), least), most, len(study.subjects))
     stored_mb = LIBRARIES_MB + 2 * (study.root / ARRAYS).stat().st_size // 2**20
-    model, refit = description["Recipe"]["model"], config.template.template_from is None
+    model, refit = description["Recipe"]["model"], record.step == TRAINING
     trains_paper = refit and model == "paper"
     weights = model if refit and config.running.device != "cuda" else "pooling"
     scores = Job(

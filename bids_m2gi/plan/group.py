@@ -9,7 +9,7 @@ from bids_m2gi.config import GROUP_STEPS, Config, Networks, flag
 from bids_m2gi.dataset.derivative import subjects_in
 from bids_m2gi.dataset.naming import as_label, view_entities
 from bids_m2gi.dataset.participants import find_participants
-from bids_m2gi.dataset.records import Records
+from bids_m2gi.dataset.records import PLANNING, Records
 from bids_m2gi.dataset.roster import draw_up
 from bids_m2gi.dataset.study import Study, open_study
 from bids_m2gi.dataset.subjects import index_file
@@ -19,6 +19,9 @@ from bids_m2gi.messages import log
 from bids_m2gi.plan import template
 
 ROSTER_JOB = "group/subjects"
+MEMBERS_JOB = "group/members"
+"""Stands for the roster without its covariates, so that a new column does not undo the atlases."""
+_READ_COVARIATES = ("compare", "template", "augment")
 _BUILDS_ON = {"compare": "atlas", "template": "atlas", "augment": "template"}
 
 
@@ -27,11 +30,18 @@ def stages(config: Config) -> Iterator[Stage]:
     _check_options(config, study)
     config = replace(config, networks=_inherited(config, study))
     indexes = [config.output_dir / index_file(subject) for subject in study.subjects]
-    yield Stage("Subjects", [Job(ROSTER_JOB, "roster.write", {"roster": study.roster, "indexes": indexes})])
+    members = replace(study.roster, participants=study.participants.filter(["participant_id", "group"]), absent={})
+    jobs = [
+        Job(MEMBERS_JOB, "outcome.mark", {"roster": members, "indexes": indexes}),
+        Job(ROSTER_JOB, "roster.write", {"roster": study.roster}, (MEMBERS_JOB,)),
+    ]
+    yield Stage("Subjects", jobs)
     records = Records(config.output_dir)
     for step in GROUP_STEPS:
         if step in config.groups.steps:
             yield from _step(step, config, records)
+        elif len(records.current(names := records.names(f"group/{step}"))) < len(names):
+            log.warning("The results of %s are out of date, and are not used. Add it to --steps to renew them.", step)
     done = tuple(name for step in GROUP_STEPS for name in records.names(f"group/{step}"))
     summary = Job("group/summary", "roster.summarise", after=(ROSTER_JOB, *done), regardless=True)
     report = Job("group/report", "reports.group", after=(summary.name, *summary.after), regardless=True)
@@ -84,6 +94,9 @@ def _check_settled(config: Config, study: Study) -> None:
                 f"{flag(name)} is {asked[name]}, but the subjects in {study.root} were made with "
                 f"{study.settings[name]}. Run the participant level with that option first."
             )
+    for name, value in asdict(config.networks).items():
+        if name in config.given and study.settings.get(name) != (list(value) if isinstance(value, tuple) else value):
+            log.warning("%s applies only to learnt atlases: the participant level set it for the others.", flag(name))
     held = {view_entities(view)["atlas"].casefold() for view in study.views("brain")}
     for name in config.parcels.atlases:
         if ".nii" not in name and as_label(name).casefold() not in held:
@@ -102,10 +115,13 @@ def _inherited(config: Config, study: Study) -> Networks:
 def _step(step: str, config: Config, records: Records) -> Iterator[Stage]:
     """A step's stages, from `plan/<step>.py`. Its jobs, named `group/<step>/…`, replace those of earlier runs."""
     earlier = records.current(records.names(f"group/{_BUILDS_ON[step]}")) if step in _BUILDS_ON else {}
+    roster, planning = ROSTER_JOB if step in _READ_COVARIATES else MEMBERS_JOB, f"group/{step}/{PLANNING}"
+    if not records.current([planning]):
+        records.retire([planning], [])
     names: list[str] = []
     try:
         for stage in import_module(f"bids_m2gi.plan.{step}").stages(config, open_study(config.output_dir)):
-            yield Stage(stage.title, [replace(job, after=(ROSTER_JOB, *earlier, *job.after)) for job in stage.jobs])
+            yield Stage(stage.title, [replace(job, after=(roster, *earlier, *job.after)) for job in stage.jobs])
             names += [job.name for job in stage.jobs]
             states = {record.state for job in stage.jobs if (record := records.get(job.name))}
             if "failed" in states:
@@ -113,7 +129,7 @@ def _step(step: str, config: Config, records: Records) -> Iterator[Stage]:
             if states == {"skipped"}:
                 break
     except M2giError as error:
-        job = replace(refusal(f"group/{step}/plan", error), after=(ROSTER_JOB,))
+        job = replace(refusal(planning, error), after=(roster,))
         yield Stage(step.capitalize(), [job])
         if not isinstance(error, Skipped):
             return

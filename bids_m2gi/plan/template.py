@@ -16,6 +16,7 @@ from bids_m2gi.resources import available_mb, choose_device
 from bids_m2gi.science.cbt.sizes import FEWEST_SUBJECTS, LIBRARIES_MB, check_fits, cohort_mb, fit_mb, is_whole_brain
 
 JOB = "group/template/fit"
+TRAINING = "template.jobs.train"
 FEWEST_IN_VIEW = 5
 SHAPING = ("denoise_strategy", "lower_bpf", "upper_bpf", "disable_bandpass_filter")
 """The settings that shift every correlation, so that a stored template would find every subject deviant."""
@@ -61,7 +62,7 @@ def stages(config: Config, study: Study) -> Iterator[Stage]:
         "notes": notes,
     }
     needs: dict[str, Any] = {"threaded": True, "greedy": True, "gpu": True, "mem_mb": _need_mb(config, study, views)}
-    jobs = [Job(JOB, "template.jobs.train", arguments, **needs)]
+    jobs = [Job(JOB, TRAINING, arguments, **needs)]
     if options.cbt_ablations:
         jobs.append(Job("group/template/ablations", "template.jobs.ablations", shared, **needs))
     yield Stage("Template", jobs)

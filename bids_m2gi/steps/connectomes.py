@@ -16,7 +16,15 @@ from bids_m2gi.dataset.subjects import StoredRun, SubjectIndex, write_index
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
 from bids_m2gi.steps import ingest
-from bids_m2gi.steps.networks import Connectome, TimeSeries, correlate, series_file, write_networks, write_series
+from bids_m2gi.steps.networks import (
+    Connectome,
+    TimeSeries,
+    correlate,
+    graph_wording,
+    series_file,
+    write_networks,
+    write_series,
+)
 
 if TYPE_CHECKING:
     from bids_m2gi.dataset.atlases import AtlasSource
@@ -156,7 +164,4 @@ def _describe(run: Run, inputs: Inputs, settings: Networks, min_coverage: float)
             "Without FreeSurfer, the morphological network was the absolute difference in mean grey-matter "
             "probability between Brodmann areas."
         )
-    nulls = f", with {settings.n_nulls} degree-preserving null graphs" if settings.n_nulls else ""
-    run.methods(
-        f"Weighted graphs kept the strongest {listing(f'{d * 100:g}%' for d in settings.density)} of edges{nulls}."
-    )
+    run.methods(f"Weighted graphs kept {graph_wording(settings)}.")

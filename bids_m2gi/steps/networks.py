@@ -179,3 +179,9 @@ def _write_network(run: Run, network: Connectome, settings: Networks, scope: Sco
     graph = graphml(graph_weights(matrix, kind, density), network.regions)
     run.out.data(network.file("graph.graphml", **stat), graph, {"Sources": sidecar["Sources"], "Density": density})
     return replace(stored, metrics=file.as_posix())
+
+
+def graph_wording(settings: Networks) -> str:
+    """Which edges the graphs kept, for the methods text."""
+    nulls = f", with {settings.n_nulls} degree-preserving null graphs" if settings.n_nulls else ""
+    return f"the strongest {listing(f'{density * 100:g}%' for density in settings.density)} of edges{nulls}"

@@ -1,7 +1,6 @@
 """Who entered the group level, and what each step did with them."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import pandas as pd
 
@@ -25,8 +24,7 @@ _COLUMNS = {
 }
 
 
-def write(run: Run, roster: Roster, indexes: list[Path]) -> None:
-    """Store the roster. The `indexes` are named so that the group level is redone when a subject is."""
+def write(run: Run, roster: Roster) -> None:
     write_roster(run.out, roster)
     people = roster.participants
     if roster.absent:

@@ -57,9 +57,9 @@ def test_augmented_holds_the_templates_sample_and_says_that_it_is_synthetic(fini
 def test_the_scores_are_described_and_the_auc_is_withheld(finished):
     table, sidecar = read_scores(finished), json.loads((finished / "group/augmentation_scores.json").read_text())
     assert set(table.reset_index()) <= set(sidecar) and set(table.reset_index()["metric"]) == set(sidecar["Metrics"])
-    assert table.loc[(COARSE, "synthetic", "valid"), "value"] == 1
-    assert table.loc[(THICKNESS, "baseline", "valid"), "value"] == 0
-    assert "needs 20 subjects" in table.loc[(COARSE, "synthetic", "auc"), "note"]
+    assert table["value"].to_dict()[COARSE, "synthetic", "valid"] == 1
+    assert table["value"].to_dict()[THICKNESS, "baseline", "valid"] == 0
+    assert "needs 20 subjects" in table["note"].to_dict()[COARSE, "synthetic", "auc"]
 
 
 def test_the_papers_model_draws_valid_networks_that_fail(m2gi, matrices_dir, finished, tmp_path):

@@ -61,8 +61,7 @@ def test_a_test_that_cannot_be_made_says_why():
     assert np.isnan(model.t[0, :3]).all()
     assert "does not vary" in model.why[0, 0]
     assert "fewer than 2" in model.why[0, 1]
-    assert model.effect[0, 3] == pytest.approx(1)
-    assert 0 < model.p[0, 3] < 1e-20
+    assert np.isnan(model.t[0, 3]) and "no variation" in model.why[0, 3]
 
 
 def test_those_without_a_group_or_a_covariate_are_listed(people):

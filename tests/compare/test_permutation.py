@@ -40,7 +40,7 @@ def test_p_values_are_those_of_a_literal_freedman_lane_test():
 
 def test_tied_permutations_count_against_the_effect():
     everything = np.array(list(permutations(range(6)))[1:])
-    outcomes = np.array([[1.0, 1, 1, 0, 0, 0], [3, 2, 1, 1, 0, 0], [1, 0, 2, 2, 1, 0]]).T / 3
+    outcomes = np.array([[2.0, 2, 3, 0, 0, 0], [3, 2, 1, 1, 0, 0], [1, 0, 2, 2, 1, 0]]).T / 3
     p, _ = permutation_test(LinearModel(Design.unadjusted(np.arange(6) < 3), outcomes), everything, np.zeros(3))
     np.testing.assert_allclose(p[0], [2 / 20, 4 / 20, 1])
 

@@ -83,7 +83,7 @@ def test_a_constant_model_wins_centeredness_and_fails_the_evaluation(monkeypatch
     assert (sound["collapsed"], sound["passed"], collapsed["collapsed"], collapsed["passed"]) == (0, 1, 1, 0)
     assert collapsed["centeredness"] < sound["centeredness"]
     with pytest.warns(UserWarning, match="collapsed"):
-        m2gi.fit_template(cohort)
+        m2gi.fit_template(cohort, device="cpu")
 
 
 def test_deviations_are_calibrated_and_find_an_odd_region():
@@ -93,6 +93,14 @@ def test_deviations_are_calibrated_and_find_an_odd_region():
     assert abs(table["deviation"][1:].mean()) < 0.4
     assert 0.7 < table["deviation"][1:].std() < 1.3
     assert table.filter(like=":").iloc[0].idxmax() == f"{FINE}:8"
+
+
+def test_a_subject_with_one_view_deviates_overall_as_in_that_view():
+    template, new = m2gi.fit_template(simulate(40)), simulate(10, seed=1)
+    for view in new.views.keys() - {FINE}:
+        new.views[view][:] = np.nan
+    table = template.deviation(new)
+    np.testing.assert_allclose(table["deviation"], table[FINE], atol=1e-6)
 
 
 def test_training_subjects_do_not_look_more_typical_than_new_ones():

@@ -63,6 +63,7 @@ class Generator:
         for name, value, least in (("number of subjects", n, 1), ("seed", seed, 0)):
             if not isinstance(value, Integral) or value < least:
                 raise UsageError(f"The {name} is {value!r}. Give a whole number of at least {least}.")
+        group = None if group is None else str(group)
         shares = np.array(list(self.shares.values()) or [1.0])
         if group is None or (group == EVERYONE and group not in self.shares):
             return self._batches(n, decode, shares, np.random.default_rng([seed, 0]))

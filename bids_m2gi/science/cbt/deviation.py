@@ -118,25 +118,35 @@ class Reference:
     """What the reference group says of `log_distances`, and of their standardised mean over the views."""
 
     distances: Norms
-    overall: Norms
+    members: np.ndarray
+    """The reference subjects' standardised distances, (subjects, views)."""
 
     @classmethod
     def of(cls, distances: np.ndarray, views: int) -> Reference:
         norms = Norms.of(distances)
-        return cls(norms, Norms.of(_mean_of_views(norms, distances, views)))
+        return cls(norms, norms.standardise(distances)[:, :views])
+
+    def overall(self, distances: np.ndarray) -> np.ndarray:
+        """The z of each subject's mean over its views, (subjects, 1), among the members' means over the same views.
+
+        A mean over fewer views varies more, so it must not be judged by the spread of the mean over all.
+        """
+        own = self.distances.standardise(distances)[:, : self.members.shape[1]]
+        has, scores = np.isfinite(own), np.full((len(own), 1), np.nan)
+        for views in np.unique(has[has.any(axis=1)], axis=0):
+            rows = (has == views).all(axis=1)
+            norms = Norms.of(self.members[:, views].mean(axis=1, keepdims=True))
+            scores[rows] = norms.z(own[rows][:, views].mean(axis=1, keepdims=True))
+        return scores
 
     def table(self, model: CbtModel, distances: np.ndarray) -> pd.DataFrame:
         """z-scores in the columns `deviation`, each `<view>`, and each `<view>:<region>`."""
         views = model.views
         scores = self.distances.z(distances)
-        parts = [self.overall.z(_mean_of_views(self.distances, distances, len(views))), scores[:, : len(views)]]
+        parts = [self.overall(distances), scores[:, : len(views)]]
         names, done = ["deviation", *(view.name for view in views)], len(views)
         for view in views:
             parts.append(np.full((len(scores), len(view.regions)), np.nan))
             parts[-1][:, view.kept], done = scores[:, done : done + view.size], done + view.size
             names += [f"{view.name}:{region}" for region in view.regions]
         return pd.DataFrame(np.hstack(parts), columns=names)
-
-
-def _mean_of_views(norms: Norms, distances: np.ndarray, views: int) -> np.ndarray:
-    return np.ma.masked_invalid(norms.standardise(distances)[:, :views]).mean(axis=1, keepdims=True).filled(np.nan)

@@ -26,7 +26,7 @@ def state_of(template: Template) -> tuple[Arrays, dict[str, Any]]:
     arrays |= {f"generator/{key}": array for key, array in generator_arrays.items()}
     arrays |= {
         "norms/distances": template.norms.distances.statistics,
-        "norms/overall": template.norms.overall.statistics,
+        "norms/members": np.ascontiguousarray(template.norms.members),
     }
     arrays |= {f"optimism/{key}": array for key, array in asdict(template.optimism).items()}
     for number, centre in enumerate(template.centres.values()):
@@ -65,7 +65,7 @@ def restore_template(arrays: Arrays, description: Mapping[str, Any], device: str
         centres=centres,
         reference=description["Reference"],
         optimism=Optimism(**_under(arrays, "optimism/")),
-        norms=Reference(Norms(arrays["norms/distances"]), Norms(arrays["norms/overall"])),
+        norms=Reference(Norms(arrays["norms/distances"]), arrays["norms/members"]),
         collapsed=description["Collapsed"],
         history=description["History"],
         make_generator=lambda: generator,

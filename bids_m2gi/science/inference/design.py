@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -104,9 +105,10 @@ def adjusted_comparison(
     if MOTION in covariates or (known > 0.5).all():
         linear = comparison_of(participants, reference, [*covariates, MOTION], site)
         curved = LinearModel(linear.design, participants[[LOG_MOTION]].to_numpy()[linear.rows]).p < CURVED
-        return (
-            comparison_of(participants, reference, [*linear.covariates, LOG_MOTION], site) if curved.any() else linear
-        )
+        if curved.any():
+            with suppress(Skipped, DataError):  # a few subjects cannot carry another term
+                return comparison_of(participants, reference, [*linear.covariates, LOG_MOTION], site)
+        return linear
     found = comparison_of(participants, reference, covariates, site)
     who = f"half or more of {listing(known.index[known <= 0.5])} have" if known.any() else "the subjects have"
     warning = (
@@ -166,7 +168,8 @@ def _check_overlap(design: Design, rows: np.ndarray, terms: dict[str, np.ndarray
         raise DataError(
             f"In the participants table, {culprits(CONFOUNDED)} is confounded with the group: it explains "
             f"{explained:.0%} of who is in which ({contrast}), so no group effect can be told from it. "
-            "Drop it from --covariates or --site-column, or choose subjects in whom the groups overlap."
+            f"Choose subjects in whom the groups overlap, or drop it from --covariates or --site-column ({MOTION} "
+            "always enters where it is known)."
         )
     if explained > ENTANGLED:
         return (

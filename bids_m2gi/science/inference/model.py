@@ -14,6 +14,7 @@ ROUNDING = 1e-9
 
 LARGEST_R2 = 1 - 1e-6
 FEWEST_PER_GROUP = 2
+EXACT_FIT = "the model leaves no variation to judge the effect by"
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,10 @@ class LinearModel:
         self.why.flat[tests[~varies]] = "the value does not vary between subjects"
         tests, size, residuals = tests[varies], size[varies], residuals[:, varies] / size[varies]
         r = own @ residuals / reach
-        spread = size * np.sqrt(np.maximum(1 - r**2, 1e-14) / df)
+        is_exact = 1 - r**2 < ROUNDING  # as a count can be in a few subjects; t would be infinite
+        self.why.flat[tests[is_exact]] = EXACT_FIT
+        tests, size, residuals, r = tests[~is_exact], size[~is_exact], residuals[:, ~is_exact], r[~is_exact]
+        spread = size * np.sqrt((1 - r**2) / df)
         self.effect.flat[tests], self.error.flat[tests] = r * size / reach, spread / reach
         self.spread.flat[tests], self.df.flat[tests] = spread, df
         basis = np.vstack([own / reach, nuisance.basis.T])

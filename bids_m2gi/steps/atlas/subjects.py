@@ -12,7 +12,7 @@ from bids_m2gi.job import Run
 from bids_m2gi.science.parcellation.design import atlas_label
 from bids_m2gi.science.parcellation.parcels import parcel_names, parcel_series
 from bids_m2gi.steps.atlas.stored import read_results, read_setup, used_mask, voxel_series
-from bids_m2gi.steps.networks import Connectome, TimeSeries, correlate, write_networks, write_series
+from bids_m2gi.steps.networks import Connectome, TimeSeries, correlate, graph_wording, write_networks, write_series
 
 _Atlases = Mapping[str, tuple[np.ndarray, list[str]]]
 """The seed voxels' labels and the parcels' names, by the atlas's label."""
@@ -30,6 +30,8 @@ def write(run: Run, subject: str, settings: Networks, min_coverage: float) -> No
         networks = _networks(run, subject, atlases, scope == "seed", settings, min_coverage)
         stored += write_networks(run, networks, settings, scope)
     write_index(run.out, SubjectIndex(subject, stored, synthetic=study.roster.synthetic, job=run.record.name), "learnt")
+    if [list(settings.density), settings.n_nulls] != [study.settings.get("density"), study.settings.get("n_nulls")]:
+        run.methods(f"On the learnt and reference atlases, graphs kept {graph_wording(settings)}.")
 
 
 def _networks(

@@ -1,6 +1,7 @@
 """The groups' graph metrics: described, tested in the primary model, and tested as in the paper."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +14,16 @@ from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
 from bids_m2gi.science.graphs.metrics import AUC, METRICS
 from bids_m2gi.science.inference.design import LOG_MOTION, Comparison, comparison_of
-from bids_m2gi.science.inference.model import LinearModel
+from bids_m2gi.science.inference.model import EXACT_FIT, LinearModel
 from bids_m2gi.science.inference.permutation import permutation_test
 from bids_m2gi.steps.compare.tables import ALPHA, MODEL_COLUMNS, VIEW, design_sidecar, model_table, permutations_for
 
 PAPER_GLOBAL = ["mean_strength", "global_efficiency", "small_world", "rich_club"]
 PAPER_METRICS = ["strength", "nodal_efficiency", *PAPER_GLOBAL]
 PAPER_NOTE = "the paper's analysis: a two-sample t-test, neither adjusted nor corrected"
+SMALLEST_GRAPH = 0.9
+"""Strength, efficiency and others grow with the nodes. A graph needs this share of the upper quartile's to compare."""
+UNEQUAL_NOTE = "the groups differ in how many regions are n/a, which alone shifts graph metrics"
 FAMILY = (
     "every primary test: all contrasts, metrics and nodes, on the whole-brain atlases and on any atlases learnt from "
     "all subjects, at every k. Global metrics, nodal ones on whole-brain atlases and nodal ones on learnt atlases "
@@ -69,7 +73,7 @@ class Outcomes:
 
 def describe(run: Run) -> None:
     """What can be said of a study without groups."""
-    _write_properties(run, _read(run.study))
+    _write_properties(run, _comparable(_read(run.study), run.study.subjects)[0])
 
 
 def compare(
@@ -86,9 +90,12 @@ def compare(
         views: Those of the primary analysis.
         paper_views: For each group, the views on which the paper would compare it.
     """
-    outcomes = _read(run.study)
+    outcomes, lacking = _comparable(_read(run.study), run.study.subjects)
     _write_properties(run, outcomes)
     primary = _primary(run, comparison, outcomes.where(outcomes.labels["view"].isin(views)), n_permutations)
+    if unequal := _unequal_sizes(comparison, outcomes):
+        primary["note"] = primary["note"].mask(primary["view"].isin(unequal) & primary["p"].notna(), UNEQUAL_NOTE)
+        run.warn(f"In {listing(unequal)}, {UNEQUAL_NOTE}. Their tests of edges are not affected.")
     paper = [_paper(run.study, comparison.reference, group, outcomes, own) for group, own in paper_views.items() if own]
     table = pd.concat([primary, *paper])
     sidecar = design_sidecar(comparison, n_permutations)
@@ -99,6 +106,10 @@ def compare(
         f"{(primary['p_corrected'] <= ALPHA).sum()} of {primary['p'].count()} tests of metrics survive correction."
     )
     _account(run, comparison, n_permutations)
+    for subject in sorted(lacking.keys() & run.record.used.keys()):
+        run.used([subject], f"too many regions are n/a to compare the graph metrics of {listing(lacking[subject], 4)}")
+    if lacking:
+        run.warn(f"These subjects lack too many regions for some graph metrics (see subjects.tsv): {listing(lacking)}.")
     if paper:
         run.methods(
             "The analysis of Qu et al. (2020) was also repeated: uncorrected two-sample t-tests of nodal strength, "
@@ -119,6 +130,31 @@ def _read(study: Study) -> Outcomes:
         values.append(np.full((len(study.subjects), column.max() + 1), np.nan))
         values[-1][pd.Index(study.subjects).get_indexer(table["participant_id"]), column] = table["value"]
     return Outcomes(pd.concat(labels, ignore_index=True), np.hstack(values))
+
+
+def _sizes(outcomes: Outcomes) -> dict[str, np.ndarray]:
+    """For each view, the number of nodes in each subject's graph; NaN for a subject without one."""
+    strengths = outcomes.labels[outcomes.labels["metric"] == "strength"]
+    counts = {view: np.isfinite(outcomes.values[:, own.index]).sum(axis=1) for view, own in strengths.groupby("view")}
+    return {view: np.where(count > 0, count, np.nan) for view, count in counts.items()}
+
+
+def _comparable(outcomes: Outcomes, subjects: list[str]) -> tuple[Outcomes, dict[str, list[str]]]:
+    """The outcomes without those of graphs that are much smaller than the others, and whose views those are."""
+    values, lacking = outcomes.values.copy(), defaultdict(list)
+    for view, sizes in _sizes(outcomes).items():
+        for row in np.flatnonzero(sizes < SMALLEST_GRAPH * pd.Series(sizes).quantile(0.75)):
+            values[row, outcomes.labels["view"] == view] = np.nan
+            lacking[subjects[row]].append(view)
+    return Outcomes(outcomes.labels, values), lacking
+
+
+def _unequal_sizes(comparison: Comparison, outcomes: Outcomes) -> list[str]:
+    """The views in which the groups' graphs differ in their number of nodes."""
+    sizes = _sizes(outcomes)
+    model = LinearModel(comparison.design, np.column_stack(list(sizes.values()))[comparison.rows])
+    differ = ((model.p < ALPHA) | (model.why == EXACT_FIT)).any(axis=0)
+    return [view for view, differs in zip(sizes, differ, strict=True) if differs]
 
 
 def _summary(values: np.ndarray) -> dict[str, np.ndarray]:
