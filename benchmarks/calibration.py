@@ -155,6 +155,7 @@ def main():
     print_errors("Simulated, 12 and 30 against 20", pool, of_sizes(alike, 20, 12, 30), PLAIN, many)
     print_errors("Simulated, 60, group follows age", pool, by_age, WITH_AGE, many)
     print_errors("The same, with age left out of the model", pool, by_age, PLAIN, many // 10)
+    print_errors("Simulated, 18, group follows age", pool, following(alike, 18, pool.people["age"]), WITH_AGE, many)
     if real := abide_pool() if "M2GI_TEST_DATA" in os.environ and not quick else None:
         everyone = np.ones(len(real.people), bool)
         by_motion = following(everyone, len(everyone), real.people["mean_fd"])
@@ -162,6 +163,7 @@ def main():
             "ABIDE, relabelled", real, of_sizes(everyone, *real.people["group"].value_counts()), ABIDE_MODEL, 300
         )
         print_errors("ABIDE, 36 against 20", real, of_sizes(everyone, 20, 36), PLAIN, 300)
+        print_errors("ABIDE, 5 against 5", real, of_sizes(everyone, 5, 5), PLAIN, 1000)
         print_errors("ABIDE, group follows mean FD", real, by_motion, ABIDE_MODEL, 200)
     print_planted(pool, many // 5)
     if real:

@@ -38,6 +38,21 @@ def test_p_values_are_those_of_a_literal_freedman_lane_test():
     assert p.min() == 1 / 201
 
 
+def test_in_a_small_study_p_values_are_those_of_literal_relabelling():
+    rng = np.random.default_rng(0)
+    patient, sites = np.arange(12) < 5, np.arange(12) % 2
+    covariates, outcomes, shuffles = rng.normal(size=(12, 1)), rng.normal(size=(12, 8)), draw_permutations(sites, 99, 0)
+
+    def size_of_t(labels):
+        full = np.column_stack([labels, covariates, np.eye(2)[sites]])
+        coefficients, squares, *_ = np.linalg.lstsq(full, outcomes)
+        return np.abs(coefficients[0]) / np.sqrt(squares * np.linalg.inv(full.T @ full)[0, 0])
+
+    reached = sum(size_of_t(patient[shuffle]) >= size_of_t(patient) - 1e-9 for shuffle in shuffles)
+    model = LinearModel(Design(patient, covariates, sites, np.ones((1, 12), bool)), outcomes)
+    np.testing.assert_allclose(permutation_test(model, shuffles, np.zeros(8))[0][0], (1 + reached) / 100)
+
+
 def test_tied_permutations_count_against_the_effect():
     everything = np.array(list(permutations(range(6)))[1:])
     outcomes = np.array([[2.0, 2, 3, 0, 0, 0], [3, 2, 1, 1, 0, 0], [1, 0, 2, 2, 1, 0]]).T / 3

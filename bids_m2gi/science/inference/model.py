@@ -75,12 +75,14 @@ class Block:
         rows: `(s,)`, the subjects.
         tests: `(c,)`, flat indices into `(contrasts, outcomes)`.
         basis: `(1 + rank, s)`, orthonormal: the tested variable's own part, then the covariates.
+        tested: `(s,)`, the tested variable less its sites' means, scaled to length 1.
         residuals: `(s, c)`, of the model without the tested variable, scaled to length 1.
     """
 
     rows: np.ndarray
     tests: np.ndarray
     basis: np.ndarray
+    tested: np.ndarray
     residuals: np.ndarray
     df: int
 
@@ -136,7 +138,10 @@ class LinearModel:
         self.effect.flat[tests], self.error.flat[tests] = r * size / reach, spread / reach
         self.spread.flat[tests], self.df.flat[tests] = spread, df
         basis = np.vstack([own / reach, nuisance.basis.T])
-        self.blocks.append(Block(rows, tests, basis.astype(np.float32), residuals.astype(np.float32, order="C"), df))
+        centred = basis.T @ (basis @ tested)
+        arrays = (basis, centred / np.linalg.norm(centred), residuals)
+        basis, centred, residuals = (array.astype(np.float32, order="C") for array in arrays)
+        self.blocks.append(Block(rows, tests, basis, centred, residuals, df))
 
     @property
     def t(self) -> np.ndarray:

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bids_m2gi.science.inference.model import Block, LinearModel, normal_score
+from bids_m2gi.science.inference.model import Block, Design, LinearModel, normal_score
 
 BATCH_VALUES = 4_000_000
+FEWEST_FOR_RESIDUALS = 20
+"""In fewer subjects, permuted residuals are too unlike real data: a count stops being a whole number, for one."""
 TIE = 1e-5
 """A permutation whose partial correlation is this close to the observed one equals it, but for rounding."""
 
@@ -57,9 +59,10 @@ def null_scores(model: LinearModel, permutations: np.ndarray) -> Iterator[np.nda
     order = np.concatenate([np.empty(0, int), *(block.tests for block in model.blocks)])
     place = np.full(size, len(order))
     place[order] = np.arange(len(order))
+    score = _relabelled_scores if is_small(model.design) else _block_scores
     for start in range(0, len(permutations), step):
         batch = permutations[start : start + step]
-        scores = [_block_scores(block, restrict(batch, block.rows)) for block in model.blocks]
+        scores = [score(block, restrict(batch, block.rows)) for block in model.blocks]
         untested = np.zeros((len(batch), 1), np.float32)
         yield np.hstack([*scores, untested]).take(place, axis=1).reshape(len(batch), *model.shape)
 
@@ -74,6 +77,19 @@ def _block_scores(block: Block, permutations: np.ndarray) -> np.ndarray:
     fits = (permuted @ block.residuals).reshape(len(block.basis), len(permutations), -1)
     unexplained = np.maximum(1 - np.einsum("kpc,kpc->pc", fits[1:], fits[1:]), 1e-6)
     return np.copysign(normal_score(fits[0] ** 2 / unexplained, block.df), fits[0])
+
+
+def is_small(design: Design) -> bool:
+    """Whether the groups' labels are permuted, and not the residuals."""
+    return bool(design.samples.sum(axis=1).min() < FEWEST_FOR_RESIDUALS)
+
+
+def _relabelled_scores(block: Block, permutations: np.ndarray) -> np.ndarray:
+    """Refit the whole model to the permuted tested variable x, of length 1: `r² = (xᵀe)² / (1 − ‖Zᵀx‖²)`."""
+    permuted = block.tested.take(permutations)
+    fits = permuted @ block.residuals
+    unexplained = np.maximum(1 - np.square(permuted @ block.basis[1:].T).sum(axis=1, keepdims=True), 1e-6)
+    return np.copysign(normal_score(fits**2 / unexplained, block.df), fits)
 
 
 def correct(observed: Sequence[np.ndarray], maxima: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -15,7 +15,7 @@ from bids_m2gi.job import Run
 from bids_m2gi.science.graphs.metrics import AUC, METRICS
 from bids_m2gi.science.inference.design import LOG_MOTION, Comparison, comparison_of
 from bids_m2gi.science.inference.model import EXACT_FIT, LinearModel
-from bids_m2gi.science.inference.permutation import permutation_test
+from bids_m2gi.science.inference.permutation import is_small, permutation_test
 from bids_m2gi.steps.compare.tables import ALPHA, MODEL_COLUMNS, VIEW, design_sidecar, model_table, permutations_for
 
 PAPER_GLOBAL = ["mean_strength", "global_efficiency", "small_world", "rich_club"]
@@ -39,7 +39,7 @@ _FIRST = ["view", "metric", "node", "contrast", "n", "effect", "t", "p", "p_corr
 _COLUMNS = {
     **_LABELS,
     **MODEL_COLUMNS,
-    "p": "Two-sided, not corrected: by Freedman-Lane permutation if primary, by Student's t in the paper's analysis.",
+    "p": "Two-sided, not corrected: by permutation if primary, by Student's t in the paper's analysis.",
     "p_corrected": "The p-value corrected for the family-wise error; see Family. n/a in the paper's analysis.",
     "analysis": "primary, or paper for the analysis of Qu et al. (2020).",
     "mean_group": "The group's unadjusted mean.",
@@ -217,9 +217,10 @@ def _account(run: Run, comparison: Comparison, n_permutations: int) -> None:
     if 1 / (n_permutations + 1) > ALPHA:
         run.warn(f"With {n_permutations} permutations no p-value can reach {ALPHA}. Raise --n-permutations.")
     terms = ", ".join(filter(None, [*comparison.covariates, comparison.site]))
+    scheme = "of the groups' labels" if is_small(comparison.design) else "(Freedman and Lane 1983)"
     run.methods(
         f"Graph metrics of {', '.join(comparison.groups)} were compared with those of {comparison.reference} in a "
         f"linear model{f' adjusted for {terms}' if terms else ''}. P-values came from {n_permutations} permutations "
-        f"(Freedman and Lane 1983){' within sites' if comparison.site else ''}, and were corrected for the "
+        f"{scheme}{' within sites' if comparison.site else ''}, and were corrected for the "
         f"family-wise error over {FAMILY}."
     )
