@@ -69,7 +69,7 @@ def _number_axis(axes: Axes, places: np.ndarray) -> None:
     """Whole numbers get whole ticks, and a logarithmic axis where they thin out over a wide range."""
     if not np.array_equal(places, places.round()):
         return
-    if 0 < 8 * places[0] <= places[-1] and np.ptp(np.diff(places)) > 0:
+    if 0 < 3 * places[0] <= places[-1] and np.ptp(np.diff(places)) > 0:
         axes.set_xscale("log")
         ticks = [tick for tick in _LOG_TICKS if places[0] <= tick <= places[-1]]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])

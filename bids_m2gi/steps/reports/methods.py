@@ -25,12 +25,13 @@ def paragraph(records: Iterable[Record]) -> str:
 
 
 def in_order(records: Sequence[Record]) -> list[Record]:
-    """A step's jobs, each after those that it follows."""
+    """A step's jobs, each after those that it follows. Silent ones, which come and go with --plugin, do not count."""
     by_name, depths = {record.name: record for record in records}, dict[str, int]()
 
     def depth(name: str) -> int:
         if name not in depths:
-            depths[name] = max((1 + depth(other) for other in by_name[name].after if other in by_name), default=0)
+            earlier = by_name.keys() & by_name[name].after
+            depths[name] = max((depth(other) + bool(by_name[other].methods) for other in earlier), default=0)
         return depths[name]
 
     return sorted(records, key=lambda record: (depth(record.name), record.name.endswith(_SEQUELS)))
