@@ -25,8 +25,14 @@ test: install
 docs: install
 	$(BIN)/python docs/options.py > docs/options.md
 
+# Every figure in the docs but those that need a card.
 benchmark: install
 	set -e; for script in benchmarks/[a-z]*.py; do echo "## $$script"; $(BIN)/python $$script; done
+	$(BIN)/python benchmarks/atlas.py --resolution 6 --every 0 --n-splits 2 --subjects 9 5
+	$(BIN)/python benchmarks/atlas.py --resolution 6 --every 0 --n-splits 2 --subjects 90 50
+	$(BIN)/python benchmarks/template.py accuracy planted ablations large
+	$(BIN)/python benchmarks/template.py large --alone
+	set -e; for part in accuracy groups cases; do $(BIN)/python benchmarks/augmentation.py $$part; done
 
 image:
 	docker build --tag $(IMAGE) --build-arg VERSION=$$(cat version) .

@@ -25,8 +25,9 @@ MEDIAN_NOISE = 0.3
 Score = tuple[str | None, str | None, str, str, float]
 
 
-def _mean(parts: list[Tensor]) -> float:
-    return float(torch.cat(parts).mean()) if parts else np.nan
+def _mean(values: list[float]) -> float:
+    """Batches add plain numbers to such lists: a small tensor kept from each would pin its freed memory."""
+    return float(np.mean(values)) if values else np.nan
 
 
 def own_space(template: Template, cohort: Cohort, held: np.ndarray) -> Iterator[Score]:
@@ -34,13 +35,13 @@ def own_space(template: Template, cohort: Cohort, held: np.ndarray) -> Iterator[
     model = template.model
     cbt = torch.as_tensor(template.cbt[EVERYONE], device=model.device)[None]
     edges = 1 - torch.eye(model.size, device=model.device)
-    distances: list[list[Tensor]] = [[] for _ in model.views]
-    gaps: list[list[Tensor]] = [[] for _ in model.views]
+    distances: list[list[float]] = [[] for _ in model.views]
+    gaps: list[list[float]] = [[] for _ in model.views]
     for batch in model.read(cohort, held):
         for number, (part, embeddings) in enumerate(zip(batch, model.embed(batch), strict=True)):
             embeddings = embeddings[part.seen.any(1)]
-            distances[number].append(torch.linalg.matrix_norm(embeddings - cbt))
-            gaps[number].append((losses.strengths(embeddings, edges) - losses.strengths(cbt, edges)).norm(dim=1))
+            distances[number] += torch.linalg.matrix_norm(embeddings - cbt).tolist()
+            gaps[number] += (losses.strengths(embeddings, edges) - losses.strengths(cbt, edges)).norm(dim=1).tolist()
     for view, distance, gap in zip(model.views, distances, gaps, strict=True):
         yield EVERYONE, view.name, model.name, "centeredness", _mean(distance)
         yield EVERYONE, view.name, model.name, "topological_soundness", _mean(gap)
@@ -69,13 +70,13 @@ def _centrality(
     view: View, centres: dict[str, Tensor], cohort: Cohort, label: str, held: np.ndarray
 ) -> Iterator[Score]:
     """The mean Frobenius distance from each of the `centres` to the subjects, and the L1 error of its strengths."""
-    distances: dict[str, list[Tensor]] = {method: [] for method in centres}
-    errors: dict[str, list[Tensor]] = {method: [] for method in centres}
+    distances: dict[str, list[float]] = {method: [] for method in centres}
+    errors: dict[str, list[float]] = {method: [] for method in centres}
     for (part,) in Networks([view], cohort, held):
         has, mask, networks = part.seen.any(1), part.mask(), part.values + view.mean
         for method, centre in centres.items():
-            distances[method].append(losses.reconstruction(part.values, centre, mask)[has])
-            errors[method].append(losses.topology(networks, (centre + view.mean)[None], mask)[has])
+            distances[method] += losses.reconstruction(part.values, centre, mask)[has].tolist()
+            errors[method] += losses.topology(networks, (centre + view.mean)[None], mask)[has].tolist()
     for method in centres:
         yield label, view.name, method, "distance", _mean(distances[method])
         yield label, view.name, method, "strength_error", _mean(errors[method])

@@ -83,14 +83,13 @@ def train(
     def run(epoch: int, which: str, sampled: list[Tensor] | None) -> Tensor:
         learning = which == "training"
         model.train(learning)
-        parts = []
+        means = torch.zeros_like(weights)
         for batch in subjects.batches(rng.permutation(len(subjects)), schedule.batch_size) if learning else aside:
             with torch.set_grad_enabled(learning):
                 terms = batch_losses(model, batch, sampled)
             if learning:
                 optimiser.descend(weights @ terms.mean(1))
-            parts.append(terms.detach())
-        means = torch.cat(parts, dim=1).mean(1)
+            means += terms.detach().sum(1) / len(subjects if learning else aside)
         row = {"phase": "autoencoders" if sampled is None else "joint", "epoch": epoch, "subjects": which}
         history.append({**row, **dict(zip(TERMS, means.tolist(), strict=True)), "total": float(weights @ means)})
         return weights @ means if model.fixed_scale else weights[:2] @ means[:2]

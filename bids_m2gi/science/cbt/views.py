@@ -79,11 +79,12 @@ class View(nn.Module):
     def measure(self, matrices: np.ndarray, rows: np.ndarray) -> None:
         """Take the edges' means, their pooled standard deviation and their range from these subjects."""
         count, total, squares = torch.zeros(3, self.size, self.size, dtype=torch.float64, device=self.mean.device)
-        lows, highs = [], []
+        self.low.fill_(torch.inf)  # in place: a small tensor kept from each batch would pin its freed memory
+        self.high.fill_(-torch.inf)
         for part in chunks(rows, self.size**2):
             values = self.read(matrices, part)
-            lows.append(values.nan_to_num(torch.inf).min())
-            highs.append(values.nan_to_num(-torch.inf).max())
+            self.low.clamp_(max=values.nan_to_num(torch.inf).min())
+            self.high.clamp_(min=values.nan_to_num(-torch.inf).max())
             count += (~values.isnan()).sum(0)
             values = values.nan_to_num_().double()
             total += values.sum(0)
@@ -92,8 +93,7 @@ class View(nn.Module):
         spread = ((squares - count * mean**2).sum() / count.sum()).clamp(min=0).sqrt()
         floor = 1e-4 * mean.abs().max().clamp(min=1e-6)
         self.mean, self.spread = mean.fill_diagonal_(self.diagonal).float(), spread.maximum(floor).float()
-        self.low = torch.stack(lows).min()
-        self.high = torch.stack(highs).max().maximum(self.low + self.spread)
+        self.high.clamp_(min=self.low + self.spread)
 
     def centre(self, matrices: np.ndarray | None, rows: np.ndarray) -> Centred:
         """These subjects as a model reads them. `None` stands for a view that they all lack."""
