@@ -85,7 +85,8 @@ def test_the_methods_say_each_thing_once_and_cite_what_ran(study):
     text, bibtex = ((study[1] / f"logs/CITATION.{ending}").read_text() for ending in ("md", "bib"))
     assert text.count("were censored.") == 1 and "200 permutations" in text
     keys = set(re.findall(r"@article\{(\w+),", bibtex))
-    assert {"qu2020", "cinar2022", "dosenbach2010", "zalesky2010", "freedman1983", "ward1963", "ciric2017"} <= keys
+    assert {"qu2020", "cinar2022", "dosenbach2010", "zalesky2010", "ward1963", "ciric2017"} <= keys
+    assert "freedman1983" not in keys and "permutations of the groups' labels" in text  # as for any 12 subjects
     assert not keys & {"avants2008", "behzadi2007", "ledoit2004", "schaefer2018"}
     assert text.count("doi:") == len(keys) and "cue" not in bibtex
     for author, year in re.findall(r"([A-Z][a-z]+)(?: et al\.| and \w+),? \(?(\d{4})", text):
