@@ -45,6 +45,13 @@ def busy(root, out):
     return process, psutil.Process(process.pid).children(recursive=True)
 
 
+def is_worker(child, parent):
+    try:
+        return child.ppid() == parent and "spawn_main" in " ".join(child.cmdline())
+    except psutil.NoSuchProcess:  # a short command that a library ran
+        return False
+
+
 def all_end(processes):
     _, alive = psutil.wait_procs(processes, timeout=20)
     return all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
@@ -62,7 +69,7 @@ def all_end(processes):
 )
 def test_a_run_that_is_stopped_leaves_no_orphan_and_resumes(m2gi, root, undisturbed, tmp_path, stop, status, words):
     process, children = busy(root, tmp_path)
-    stop(process, [child for child in children if "spawn_main" in " ".join(child.cmdline())])
+    stop(process, [child for child in children if is_worker(child, process.pid)])
     said = process.communicate(timeout=60)[1]
     assert process.returncode == status and words in said and "Traceback" not in said
     assert all_end(children)
