@@ -40,7 +40,7 @@ _BRAIN_MM3 = 2.4e6  # a generous brain mask in MNI space
 
 def stages(config: Config) -> Iterator[Stage]:
     subjects, datasets = _subjects(config), datasets_of(config)
-    planner = _Planner(config, read_strategy(config.denoising.denoise_strategy))
+    planner = _Planner(config, read_strategy(config.denoising.denoise_strategy), is_synthetic(config.bids_dir))
     for start in range(0, len(subjects), BATCH):
         holdings = holdings_of(config, datasets, subjects[start : start + BATCH])
         yield from _preprocess(config, holdings)
@@ -102,8 +102,11 @@ def _preprocess(config: Config, holdings: dict[str, Holdings]) -> Iterator[Stage
 class _Planner:
     config: Config
     strategy: Strategy
+    synthetic: bool
     unmatched: list[str] = field(default_factory=list)
     _atlases: dict[str, list[AtlasSource]] = field(default_factory=dict)
+    _marks: dict[AtlasSource, str] = field(default_factory=dict)
+    """Each of those atlases as the subjects' settings name it."""
     _planned: list[Inputs] = field(default_factory=list)
 
     def jobs(self, subject: str, holdings: Holdings) -> list[Job]:
@@ -132,7 +135,7 @@ class _Planner:
             "min_time": config.denoising.min_time,
             "min_coverage": config.parcels.min_coverage,
             "settings": self._settings(inputs, atlases, grid),
-            "synthetic": is_synthetic(config.bids_dir),
+            "synthetic": self.synthetic,
         }
         networks = Job(f"{subject}/networks", "connectomes.write", arguments, tuple(job.name for job in runs))
         return [*runs, networks, Job(f"{subject}/report", "reports.subject", {"subject": subject}, (networks.name,))]
@@ -146,6 +149,7 @@ class _Planner:
                 labels = listing(atlas.label for atlas in found)
                 raise UsageError(f"--atlases: two atlases have one label ({labels}). Rename one of the files.")
             self._atlases[space] = found
+            self._marks |= {atlas: atlas.label + _content(atlas.image, atlas.table) for atlas in found}
         return self._atlases[space]
 
     def _run_job(self, scan: Scan, atlases: Sequence[AtlasSource], grid: Grid | None) -> Job:
@@ -167,7 +171,7 @@ class _Planner:
             custom = f" {asdict(self.strategy)}" if config.denoising.denoise_strategy.endswith(".json") else ""
             settings |= asdict(config.denoising) | {
                 "denoise_strategy": self.strategy.name + custom,
-                "atlases": sorted(atlas.label + _content(atlas.image, atlas.table) for atlas in atlases),
+                "atlases": sorted(self._marks[atlas] for atlas in atlases),
                 "min_coverage": config.parcels.min_coverage,
                 "preprocessing": inputs.preprocessing,
                 "space": inputs.scans[0].space,
