@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 Kind = Literal["correlation", "partial", "difference", "count"]
 Modality = Literal["functional", "morphological", "structural"]
 
+CORRELATIONS: tuple[Kind, ...] = ("correlation", "partial")
+"""The kinds whose weights lie within ±1, with a diagonal of 1."""
+
 EVERYONE = "all"
 """The label of the cohort that holds every subject."""
 

@@ -4,10 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bids_m2gi.cohort import Kind
+from bids_m2gi.cohort import CORRELATIONS, Kind
 
-R_LIMIT = 1 - 1e-6
+LARGEST_R = 1 - 1e-6
 """Correlations are clipped to this size before Fisher's transform, which is infinite at 1."""
+
+
+def fisher_z(r: np.ndarray) -> np.ndarray:
+    """`atanh r`, with r clipped to ±`LARGEST_R`."""
+    return np.arctanh(np.clip(r, -LARGEST_R, LARGEST_R))
 
 
 def usable_series(series: np.ndarray) -> np.ndarray:
@@ -50,10 +55,10 @@ def with_diagonal(matrix: np.ndarray, kind: Kind) -> np.ndarray:
     """A copy with the diagonal of its kind: 1 for correlations, else 0, and NaN for a region that has no edge."""
     matrix = matrix.astype(float)
     np.fill_diagonal(matrix, np.nan)
-    if kind in ("correlation", "partial"):  # other tools write a flat parcel as zeros
+    if kind in CORRELATIONS:  # other tools write a flat parcel as zeros
         flat = ~np.nan_to_num(matrix).any(axis=1)
         matrix[flat] = matrix[:, flat] = np.nan
-    np.fill_diagonal(matrix, np.where(np.isnan(matrix).all(axis=1), np.nan, kind in ("correlation", "partial")))
+    np.fill_diagonal(matrix, np.where(np.isnan(matrix).all(axis=1), np.nan, kind in CORRELATIONS))
     return matrix
 
 
@@ -62,13 +67,11 @@ def average(matrices: Iterable[np.ndarray], kind: Kind, weights: Iterable[float]
 
     Each edge is averaged over the matrices that have it, and is NaN where none does.
     """
-    is_correlation = kind in ("correlation", "partial")
+    is_correlation = kind in CORRELATIONS
     each_weight = iter(() if weights is None else weights)
     total, count = np.zeros(()), np.zeros(())
     for matrix in matrices:
-        values = (
-            np.arctanh(np.clip(matrix.astype(float), -R_LIMIT, R_LIMIT)) if is_correlation else matrix.astype(float)
-        )
+        values = fisher_z(matrix.astype(float)) if is_correlation else matrix.astype(float)
         weight = next(each_weight, 1.0) * ~np.isnan(values)
         total, count = total + weight * np.nan_to_num(values), count + weight
     mean = total / np.where(count > 0, count, np.nan)

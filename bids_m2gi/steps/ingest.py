@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bids_m2gi.cohort import kind_of
+from bids_m2gi.cohort import CORRELATIONS, kind_of
 from bids_m2gi.config import Networks
 from bids_m2gi.dataset.freesurfer import REGIONS, Reconstruction, read_aparc
 from bids_m2gi.dataset.matrices import read_matrix, read_series
@@ -87,7 +87,7 @@ def _node_names(file: Ready, size: int) -> list[str]:
 def _checked(file: Ready, regions: Sequence[str], matrix: np.ndarray) -> Connectome:
     view = f"{file.atlas}_{file.stat}"
     matrix = with_diagonal(matrix, kind_of(view))
-    if kind_of(view) in ("correlation", "partial"):
+    if kind_of(view) in CORRELATIONS:
         if (np.abs(matrix) > 1.001).any():
             raise DataError(
                 f"{file.path} holds {np.nanmax(np.abs(matrix)):g}, which is no correlation. "

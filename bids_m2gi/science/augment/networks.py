@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from bids_m2gi.cohort import Kind
+from bids_m2gi.cohort import CORRELATIONS, Kind
 
 TOLERANCE = 1e-3
 """How far a valid network may be from its rule: stored matrices are rounded."""
@@ -87,7 +87,7 @@ def is_valid(matrix: np.ndarray, kind: Kind) -> bool:
     """
     if not np.isfinite(matrix).all():
         return False
-    correlated = kind in ("correlation", "partial")
+    correlated = kind in CORRELATIONS
     slack = TOLERANCE * (1.0 if correlated else np.abs(matrix).max())
     if np.abs(matrix - from_edges(edges(matrix), len(matrix), float(correlated))).max() > slack:
         return False

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bids_m2gi.cohort import Cohort, kind_of, modality_of
+from bids_m2gi.cohort import CORRELATIONS, Cohort, kind_of, modality_of
 from bids_m2gi.errors import DataError, listing
 from bids_m2gi.science.cbt.sizes import BATCH_VALUES, CACHE_VALUES, is_whole_brain
 
@@ -62,7 +62,7 @@ class View(nn.Module):
         super().__init__()
         self.name, self.regions, self.kept = name, list(regions), np.asarray(kept, dtype=np.int64)
         self.size, self.modality = len(self.kept), modality_of(name)
-        self.diagonal = float(kind_of(name) in ("correlation", "partial"))
+        self.diagonal = float(kind_of(name) in CORRELATIONS)
         self.register_buffer("mean", torch.zeros(self.size, self.size))
         for statistic in ("spread", "low", "high"):
             self.register_buffer(statistic, torch.ones(()))

@@ -6,15 +6,14 @@ import math
 
 import numpy as np
 
-from bids_m2gi.cohort import Kind
-
-LARGEST_R = 1 - 1e-6
+from bids_m2gi.cohort import CORRELATIONS, Kind
+from bids_m2gi.science.connectivity import fisher_z
 
 
 def edge_values(values: np.ndarray, kind: Kind) -> np.ndarray:
     """Connectivity on the scale on which it is analysed: Fisher's z for correlations, anything else as it is."""
-    if kind in ("correlation", "partial"):
-        return np.arctanh(np.clip(values, -LARGEST_R, LARGEST_R))
+    if kind in CORRELATIONS:
+        return fisher_z(values)
     return values
 
 

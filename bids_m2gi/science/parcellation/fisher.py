@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bids_m2gi.science.connectivity import LARGEST_R
 from bids_m2gi.science.parcellation.compute import Compute, inner
 from bids_m2gi.science.parcellation.normalising import UnitRows, unit_rows
 from bids_m2gi.science.parcellation.series import Person
 from bids_m2gi.science.parcellation.sizes import PEOPLE_AT_ONCE, TILE, spans
 
-LARGEST_R = 1 - 1e-6
 CPU_ROWS = 256  # a block of this many seeds stays in the cache while several people are added to it
 GPU_BLOCK = 2**26  # values
 
