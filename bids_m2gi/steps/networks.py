@@ -20,7 +20,8 @@ from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
 from bids_m2gi.science.connectivity import average, correlation
-from bids_m2gi.science.graphs.metrics import METRICS, graph_metrics, graph_weights
+from bids_m2gi.science.graphs.metrics import METRICS, graph_metrics
+from bids_m2gi.science.graphs.weights import graph_weights
 
 DATATYPES = {"functional": "func", "morphological": "anat", "structural": "dwi"}
 _METRIC_COLUMNS = {

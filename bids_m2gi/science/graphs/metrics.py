@@ -12,8 +12,6 @@ from bids_m2gi.cohort import Kind
 from bids_m2gi.science.graphs import nulls, paths, structure
 from bids_m2gi.science.graphs.weights import graph_weights, regions_present
 
-__all__ = ["AUC", "GLOBAL", "METRICS", "NODAL", "graph_metrics", "graph_weights"]
-
 NODAL = {
     "strength": "The sum of a node's edge weights: the weighted degree.",
     "degree": "The number of a node's edges.",

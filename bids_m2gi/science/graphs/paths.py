@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-CACHED_VALUES = 100_000
+CACHED_VALUES = 200_000
 """How many matrix entries to work on at once: few enough for a core's cache, enough to hide the cost of a call."""
 
 TIE = 1e-12
@@ -18,16 +19,24 @@ def edge_lengths(weights: np.ndarray) -> np.ndarray:
 
 
 def distances(weights: np.ndarray) -> np.ndarray:
-    """The shortest distances in `(..., n, n)` graphs, by Floyd and Warshall. Infinite where there is no path."""
-    found = edge_lengths(weights)
-    nodes = np.arange(weights.shape[-1])
-    found[..., nodes, nodes] = 0
-    detour = np.empty_like(found)
-    for via in nodes:
-        row = found[..., via, :]
-        np.add(row[..., :, None], row[..., None, :], out=detour)
-        np.minimum(found, detour, out=found)
-    return found
+    """The shortest distances in symmetric `(..., n, n)` graphs, by Floyd and Warshall. Infinite where there is no path.
+
+    Each pair is held once, node i and node i + j (mod n) at `[j, i]`, with the graphs along the last axis. That halves
+    the work, and makes both terms of a detour long contiguous runs.
+    """
+    n = weights.shape[-1]
+    nodes, offsets = np.arange(n), np.arange(n // 2 + 1)[:, None]
+    others = (nodes + offsets) % n
+    place = np.empty((n, n), np.intp)
+    place[nodes, others] = place[others, nodes] = offsets * n + nodes
+    pairs = edge_lengths(weights.reshape(-1, n * n).T[(nodes * n + others).ravel()].copy())
+    pairs[:n] = 0
+    found, to_via = pairs.reshape(len(offsets), -1), np.empty_like(pairs, shape=(n + n // 2, pairs.shape[1]))
+    shifted, detour = sliding_window_view(to_via.ravel(), found.shape[1])[:: pairs.shape[1]], np.empty_like(found)
+    for via in np.hstack([place, place[:, : n // 2]]):
+        pairs.take(via, axis=0, out=to_via, mode="clip")
+        np.minimum(found, np.add(shifted, shifted[0], out=detour), out=found)
+    return pairs.T.take(place, axis=1).reshape(weights.shape)
 
 
 def summed_closeness(distance: np.ndarray) -> np.ndarray:
