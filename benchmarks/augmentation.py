@@ -14,11 +14,12 @@ from template import real_cohort, show
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.science.augment import scores
-from bids_m2gi.science.augment.evaluation import FEWEST, compare, evaluate, shuffled, tabulate
+from bids_m2gi.science.augment.evaluation import FEWEST, compare, evaluate, tabulate
 from bids_m2gi.science.augment.generator import fit_generator
-from bids_m2gi.science.augment.networks import edges
 from bids_m2gi.science.cbt.template import train_template
 from bids_m2gi.science.connectivity import correlation
+from bids_m2gi.science.ordering import shuffled
+from bids_m2gi.science.triangle import edges
 from bids_m2gi.steps.augment.subjects import write_subject
 
 

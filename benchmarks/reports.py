@@ -23,16 +23,17 @@ from bids_m2gi.simulate.cohort import Simulation
 
 DRAW = """
 import sys, time
+from importlib import import_module
 from pathlib import Path
 import pandas  # the job before has imported it
 from bids_m2gi.dataset.records import Record
 from bids_m2gi.job import Run, Workplace
-from bids_m2gi.steps import reports
 
 source, out, name = sys.argv[1:]
 for _ in range(2):
     run, start = Run(Workplace(Path(out), Path(out), {"input": Path(source)}), Record("benchmark")), time.perf_counter()
-    reports.group(run) if name == "group" else reports.subject(run, name)
+    page = import_module(f"bids_m2gi.steps.reports.{'group' if name == 'group' else 'subject'}_page")
+    page.write(run) if name == "group" else page.write(run, name)
     print(time.perf_counter() - start)
 Path(out, "logs/jobs/benchmark.begun").unlink()
 """

@@ -6,6 +6,8 @@ from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from bids_m2gi.resources import DEVICES, available_mb
+
 DEFAULT_ATLASES = ("Brodmann", "Dosenbach160", "Power264")
 GROUP_STEPS = ("average", "atlas", "compare", "template", "augment")
 
@@ -222,7 +224,7 @@ class Running:
     )
     omp_nthreads: int | None = option(None, "The most threads for one job.", Number(int, 1), shown="--nprocs")
     mem_mb: int | None = option(None, "Memory to keep to, in MB or as 8G.", _megabytes, metavar="MB", shown="allocated")
-    device: str = option("auto", "Where atlases and templates are computed.", choices=("auto", "cpu", "cuda"))
+    device: str = option("auto", "Where atlases and templates are computed.", choices=DEVICES)
     plugin: Path | None = _file(
         "A nipype plugin file (YAML), to spread jobs over a cluster.", aliases=("--use-plugin",)
     )
@@ -232,6 +234,11 @@ class Running:
         False, "Do not validate a raw dataset.", aliases=("--skip-bids-validator", "--skip_bids_validator")
     )
     verbose: bool = option(False, "Log each job, and the traceback of an error.", aliases=("-v",))
+
+    @property
+    def most_mb(self) -> float:
+        """What one job may need. On a cluster, this machine's memory is no limit."""
+        return self.mem_mb or (math.inf if self.plugin else available_mb())
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bids_m2gi.errors import UsageError
+from bids_m2gi.errors import UsageError, suggest
 
+DEVICES = ("auto", "cpu", "cuda")
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 _THREAD_VARIABLES = (
@@ -62,6 +63,8 @@ def available_mb() -> int:
 
 def choose_device(request: str) -> str:
     """`cpu` or `cuda`, for a request that may also be `auto`."""
+    if request not in DEVICES:
+        raise UsageError(f"There is no device '{request}'. {suggest(str(request), DEVICES)}")
     if request == "cpu":
         return "cpu"
     import torch

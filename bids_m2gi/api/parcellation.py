@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,23 +13,18 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 
+from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.config import Parcellation, Parcels
 from bids_m2gi.dataset.atlases import BRODMANN
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.images import read_volume
 from bids_m2gi.dataset.loose_images import Image, as_image, as_mask, common_grid, store_series
-from bids_m2gi.dataset.voxel_series import VoxelSeries
+from bids_m2gi.dataset.voxel_series import VoxelSeries, shared_mask
 from bids_m2gi.errors import DataError, UsageError
 from bids_m2gi.resources import available_cpus, available_mb, choose_device
 from bids_m2gi.science.parcellation.compute import computing
-from bids_m2gi.science.parcellation.design import (
-    EVERYONE,
-    MOST_PARCELS,
-    Design,
-    atlas_label,
-    draw_resamples,
-    well_covered,
-)
+from bids_m2gi.science.parcellation.coverage import dropped_warning, well_covered
+from bids_m2gi.science.parcellation.design import MOST_PARCELS, Design, atlas_label, draw_resamples
 from bids_m2gi.science.parcellation.layout import Layout
 from bids_m2gi.science.parcellation.learning import Learner
 from bids_m2gi.science.parcellation.parcels import describe, parcel_names, parcel_series
@@ -111,9 +107,8 @@ def parcellate(
     The masks' voxels of each run are kept in the temporary folder meanwhile, and one run at a time in memory.
     """
     subjects = [[as_image(run, 4) for run in _listed(own)] for own in _listed(series)]
-    ks = _checked(subjects, n_parcels, spatial_weight, n_splits, split_targets, seed, device)
+    ks = _checked(subjects, n_parcels, spatial_weight, n_splits, split_targets, seed)
     cohorts = _cohorts(groups, len(subjects))
-    design = Design([str(i) for i in range(len(subjects))], cohorts, ks, ks, draw_resamples(cohorts, n_splits, seed))
     grid = common_grid([run for own in subjects for run in own])
     seeds, targets = as_mask(seed_mask, grid, "seed_mask"), as_mask(target_mask, grid, "target_mask")
     footprint = Footprint(int(seeds.sum()), max(sum(run.shape[3] for run in own) for own in subjects), max(ks))
@@ -121,7 +116,9 @@ def parcellate(
     threads = footprint.threads_within(mem_mb, nprocs or available_cpus())
     with tempfile.TemporaryDirectory(prefix="m2gi-") as folder, computing(choose_device(device), threads) as compute:
         stored = [[store_series(run, seeds | targets, grid, Path(folder)) for run in own] for own in subjects]
-        layout, targets = _covered(stored, cohorts, seeds, targets, grid, max(ks))
+        seeds, targets, cohorts = _covered(stored, cohorts, seeds, targets, max(ks))
+        layout, resamples = Layout(seeds, grid.affine), draw_resamples(cohorts, n_splits, seed)
+        design = Design([str(i) for i in range(len(subjects))], cohorts, ks, ks, resamples)
         people = [[Series(run.read, run.n_volumes) for run in own] for own in stored]
         learner = Learner(people, design, layout, targets, footprint, spatial_weight, seed, compute, mem_mb)
         results = _learn(learner, split_targets)
@@ -134,7 +131,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _checked(
-    subjects: list[list[Any]], n_parcels: Any, weight: float, n_splits: int, targets: int | None, seed: int, device: str
+    subjects: list[list[Any]], n_parcels: Any, weight: float, n_splits: int, targets: int | None, seed: int
 ) -> list[int]:
     """The values of k, ascending, if the arguments are sound."""
     ks = np.ravel(n_parcels)
@@ -145,7 +142,6 @@ def _checked(
         ),
         "spatial_weight must be at least 0 and below 1": not 0 <= weight < 1,
         "n_splits, split_targets and seed cannot be negative": min(n_splits, targets or 0, seed) < 0,
-        "device must be auto, cpu or cuda": device not in ("auto", "cpu", "cuda"),
     }
     if found := [fault for fault, holds in faults.items() if holds]:
         raise UsageError(f"parcellate: {'; '.join(found)}.")
@@ -170,16 +166,19 @@ def _cohorts(groups: Sequence[str] | None, n_subjects: int) -> dict[str, list[in
 
 
 def _covered(
-    stored: list[list[VoxelSeries]], cohorts: dict[str, list[int]], seeds: Any, targets: Any, grid: Grid, least: int
-) -> tuple[Layout, np.ndarray]:
-    covered = well_covered((np.all([run.mask for run in own], axis=0) for own in stored), cohorts)
+    stored: list[list[VoxelSeries]], cohorts: dict[str, list[int]], seeds: np.ndarray, targets: np.ndarray, least: int
+) -> tuple[np.ndarray, np.ndarray, dict[str, list[int]]]:
+    """The seeds and the targets that enough subjects have, and the cohorts that get atlases."""
+    covered, kept = well_covered(map(shared_mask, stored), cohorts, (seeds, targets))
+    for group in sorted(cohorts.keys() - kept.keys()):
+        warnings.warn(dropped_warning(group), stacklevel=3)
     seeds, targets = seeds & covered, targets & covered
     if seeds.sum() < least or not targets.any():
         raise DataError(
             f"{seeds.sum()} voxels of seed_mask and {targets.sum()} of target_mask vary in more than half of every "
             f"cohort, where {least} and 1 are needed. Check that the masks lie in the images' space and field of view."
         )
-    return Layout(seeds, grid.affine), targets
+    return seeds, targets, kept
 
 
 def _learn(learner: Learner, split_targets: int | None) -> Results:

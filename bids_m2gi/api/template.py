@@ -21,13 +21,6 @@ from bids_m2gi.steps.template.stored import read_template
 from bids_m2gi.steps.template.wording import verdict
 
 __all__ = ["Template", "fit_template", "load_template"]
-_DEVICES = ("auto", "cpu", "cuda")
-
-
-def _device(request: str) -> str:
-    if request not in _DEVICES:
-        raise UsageError(f"There is no device '{request}'. {suggest(str(request), _DEVICES)}")
-    return choose_device(request)
 
 
 def _chosen(cohort: Cohort, views: Sequence[str] | None) -> Cohort:
@@ -64,7 +57,7 @@ def fit_template(
         reference: The group that `deviation` measures from; by default the controls, else the first.
         device: `auto`, `cpu` or `cuda`.
     """
-    recipe = Recipe(model, sampling, seed=seed, device=_device(device))
+    recipe = Recipe(model, sampling, seed=seed, device=choose_device(device))
     if len(cohort) < FEWEST_SUBJECTS:
         raise DataError(f"The cohort has {len(cohort)} subjects. A template needs at least {FEWEST_SUBJECTS}.")
     cohort = _chosen(cohort, views)
@@ -83,4 +76,4 @@ def load_template(output_dir: str | PathLike[str], device: str = "auto") -> Temp
     root = Path(output_dir).expanduser().absolute()
     if Records(root).get(JOB) and not Records(root).current([JOB]):
         warnings.warn(f"The subjects or atlases in {root} have changed since its template was trained.", stacklevel=2)
-    return read_template(root, _device(device))
+    return read_template(root, choose_device(device))

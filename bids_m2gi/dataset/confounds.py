@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,12 @@ def read_strategy(name: str) -> Strategy:
             expected = {tuple: "a list of column names", int: "a whole number", bool: "true or false"}[kinds[key]]
             raise UsageError(f"{name}: '{key}' must be {expected}.")
     return Strategy(label, **chosen)
+
+
+def strategy_mark(name: str) -> str:
+    """A strategy as the subjects' settings state it: a preset by its name, and a file with its content too."""
+    strategy = read_strategy(name)
+    return f"{strategy.name} {asdict(strategy)}" if name.casefold().endswith(".json") else strategy.name
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +36,10 @@ class Grid:
     def mni(cls, resolution: float) -> Grid:
         """The analysis grid: that of nilearn's `load_mni152_template(resolution)`."""
         return cls.box(np.array(_TEMPLATE_CORNER), np.array(_TEMPLATE_EXTENT), resolution)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Grid:
+        return cls(tuple(fields["shape"]), np.array(fields["affine"]))
 
     @property
     def zooms(self) -> np.ndarray:

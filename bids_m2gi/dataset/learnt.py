@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.dataset.files import read_json, require
 from bids_m2gi.dataset.naming import group_file, template_file
 from bids_m2gi.dataset.records import Records
@@ -66,4 +67,4 @@ def read_learnt(root: Path) -> dict[str, Any] | None:
 def recommended_atlas(root: Path) -> str | None:
     """The label of the atlas that is recommended for all subjects, if one is."""
     learnt = read_learnt(root)
-    return learnt["recommended"]["all"]["atlas"] if learnt else None
+    return learnt["recommended"][EVERYONE]["atlas"] if learnt else None

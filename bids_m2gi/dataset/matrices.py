@@ -1,12 +1,9 @@
-"""Reading parcel time series and square matrices: other tools' and, more quickly, m2gi's own."""
+"""Reading the parcel time series and square matrices that users bring."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
-import orjson
 
-from bids_m2gi.dataset.files import read_text
 from bids_m2gi.dataset.tables import Block, Row, is_missing, is_number, refuse_thousands, tidy, to_numbers, unique_names
 from bids_m2gi.errors import DataError
 
@@ -72,14 +69,3 @@ def symmetric(matrix: np.ndarray, path: Path) -> np.ndarray:
             f"mirror {matrix[column, row]:g}. Networks are undirected here: give a symmetric matrix, or one triangle."
         )
     return matrix / 2 + matrix.T / 2
-
-
-def read_stored_matrix(path: Path) -> tuple[list[str], np.ndarray]:
-    """A matrix that m2gi wrote, as float32. Parsing it as JSON is several times as fast as any table reader."""
-    header, *lines = read_text(path).splitlines() or [""]
-    regions = next(csv.reader([header], delimiter="\t"))[1:]
-    numbers = "],[".join(line.partition("\t")[2] for line in lines).replace("\t", ",").replace("n/a", "null")
-    try:
-        return regions, np.array(orjson.loads(f"[[{numbers}]]"), np.float32).reshape(len(regions), len(regions))
-    except (ValueError, TypeError):
-        raise DataError(f"{path} is damaged or was edited. Delete it, and run the level that made it again.") from None

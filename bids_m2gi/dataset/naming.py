@@ -48,6 +48,11 @@ def subject_file(source: Mapping[str, str], datatype: str, ending: str, **entiti
     return Path(f"sub-{source['sub']}", *session, datatype, f"{name}_{ending}")
 
 
+def person_file(subject: str, ending: str, datatype: str = "", **entities: object) -> Path:
+    """A file of `sub-01` that belongs to no session or run."""
+    return subject_file({"sub": subject.removeprefix("sub-")}, datatype, ending, **entities)
+
+
 def group_file(ending: str, **entities: object) -> Path:
     """`group/[<entities>_]<ending>`."""
     return Path("group", "_".join(filter(None, [stem(_ordered(entities)), ending])))

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from bids_m2gi.dataset.naming import Entities, subject_file
-from bids_m2gi.dataset.study import read_stored_table
+from bids_m2gi.dataset.stored import read_stored_table
 from bids_m2gi.dataset.writing import Writer
 
 COLUMNS = {

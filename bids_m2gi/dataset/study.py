@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from bids_m2gi.cohort import Cohort
+from bids_m2gi.config import Groups
 from bids_m2gi.dataset.files import read_json, require
 from bids_m2gi.dataset.grids import Grid
-from bids_m2gi.dataset.matrices import read_stored_matrix
 from bids_m2gi.dataset.naming import group_file, sidecar_of
 from bids_m2gi.dataset.participants import TEXT_COLUMNS, reference_group
 from bids_m2gi.dataset.records import Records
 from bids_m2gi.dataset.roster import Roster
+from bids_m2gi.dataset.stored import read_stack, read_stored_table, read_stored_tables
 from bids_m2gi.dataset.subjects import (
     Scope,
     StoredNetwork,
@@ -39,13 +40,6 @@ _COLUMNS = {
     "group_name": "The group as the participants' table has it.",
     "mean_fd": "Mean framewise displacement in mm: from the confounds, else from the participants' table.",
 }
-
-
-def read_stored_table(path: Path, text: Iterable[str] = ()) -> pd.DataFrame:
-    """A table that m2gi wrote. The `text` columns are never read as numbers, and only `n/a` is missing."""
-    return pd.read_csv(
-        require(path), sep="\t", dtype=dict.fromkeys(text, str), na_values=["n/a"], keep_default_na=False
-    )
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,12 @@ class Study:
         """The reference group's label and the reason for it, given `--reference-group`. None without groups."""
         return reference_group(self.participants, wanted)
 
-    def column(self, name: str, option: str, numbers_expected: bool = True) -> str:
+    def adjustment(self, groups: Groups) -> tuple[list[str], str | None]:
+        """The participants' columns that `--covariates` and `--site-column` mean."""
+        site = self._column(groups.site_column, "--site-column", False) if groups.site_column else None
+        return [self._column(name, "--covariates", True) for name in groups.covariates], site
+
+    def _column(self, name: str, option: str, numbers_expected: bool) -> str:
         """The participants' column that a user means by `name`, which they gave to `option`."""
         if f"{tidy(name)}_original" in self.participants:  # the user's own `group`, where another column has the groups
             name += "_original"
@@ -121,7 +120,7 @@ class Study:
     @property
     def grid(self) -> Grid:
         """The analysis grid. Only a study with voxel series has one."""
-        return Grid(tuple(self.settings["grid"]["shape"]), np.array(self.settings["grid"]["affine"]))
+        return Grid.from_json(self.settings["grid"])
 
     @cached_property
     def shifted(self) -> dict[str, list[str]]:
@@ -157,45 +156,38 @@ class Study:
         """The views of these scopes, or of all."""
         return [view for view, held in self.networks.items() if not scopes or next(iter(held.values())).scope in scopes]
 
-    def load(self, views: Sequence[str]) -> Cohort:
-        """Every subject's matrices of these views. Regions are matched by name."""
+    def size(self, view: str) -> int:
+        """The number of regions in the first subject's network, from its header alone."""
+        with require(self.root / next(iter(self.networks[view].values())).matrix).open("rb") as file:
+            return file.readline().count(b"\t")
+
+    def load(self, views: Sequence[str], subjects: Collection[str] | None = None) -> Cohort:
+        """These subjects' matrices (by default everyone's), in the study's order. Regions are matched by name."""
         for view in views:
             if view not in self.networks:
                 raise UsageError(f"{self.root} holds no view '{view}'. {suggest(view, self.networks)}")
-        stacks = {view: self._stack(view) for view in views}
-        regions = {view: names for view, (names, _) in stacks.items()}
-        return Cohort(self.participants.copy(), {view: stack for view, (_, stack) in stacks.items()}, regions)
-
-    def _stack(self, view: str) -> tuple[list[str], np.ndarray]:
-        places: dict[str, int] = {}
-        stack = np.empty((len(self.subjects), 0, 0), np.float32)
-        for row, subject in enumerate(self.subjects):
-            if subject not in self.networks[view]:
-                continue
-            path = self.root / self.networks[view][subject].matrix
-            regions, matrix = read_stored_matrix(path)
-            if places and 2 * len(places.keys() & regions) < min(len(places), len(regions)):
-                raise DataError(
-                    f"{path} names its regions ({listing(regions, 3)}) otherwise than the subjects before it "
-                    f"({listing(places, 3)}). Regions are matched by name: name them alike in the input."
-                )
-            order = [places.setdefault(region, len(places)) for region in regions]
-            if grown := len(places) - stack.shape[1]:
-                stack = np.pad(stack, [(0, 0), (0, grown), (0, grown)], constant_values=np.nan)
-            stack[row][np.ix_(order, order)] = matrix
-        return list(places), stack
+        chosen = self.participants["participant_id"].isin(self.subjects if subjects is None else subjects)
+        people = self.participants[chosen].reset_index(drop=True)
+        regions, stacks = {}, {}
+        for view in views:
+            held = map(self.networks[view].get, people["participant_id"])
+            regions[view], stacks[view] = read_stack([self.root / own.matrix if own else None for own in held])
+        return Cohort(people, stacks, regions)
 
     def metrics(self, view: str) -> pd.DataFrame:
-        """All subjects' graph metrics of a view: `participant_id`, and the columns of `metrics.tsv`."""
-        files = {subject: network.metrics for subject, network in self.networks[view].items() if network.metrics}
-        text = ("metric", "node", "density", "note")
-        tables = {subject: read_stored_table(self.root / file, text) for subject, file in files.items()}
-        return pd.concat(tables, names=["participant_id", None]).reset_index(level=0).reset_index(drop=True)
+        """All subjects' `metrics.tsv` of a view, without notes. `row` is the subject's, among `participants`."""
+        held = enumerate(map(self.networks[view].get, self.subjects))
+        files = {row: self.root / own.metrics for row, own in held if own and own.metrics}
+        return read_stored_tables(files, {"metric": object, "node": object, "density": object, "value": float})
 
     def regions(self, view: str) -> pd.DataFrame | None:
         """A view's regions by name, with `x`, `y`, `z` in mm and perhaps `network`. None for ready parcels."""
         file = next((network.regions for network in self.networks[view].values() if network.regions), None)
         return read_stored_table(self.root / file, ["name", "network"]).set_index("name") if file else None
+
+    def centres(self, view: str, names: Sequence[str]) -> np.ndarray:
+        """These regions' centres (regions, 3) in mm, NaN where they are not known."""
+        return pd.DataFrame(self.regions(view)).reindex(index=names, columns=["x", "y", "z"]).to_numpy(float)
 
 
 def write_roster(out: Writer, roster: Roster) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bids_m2gi.dataset.files import read_json
-from bids_m2gi.dataset.naming import Entities, subject_file
+from bids_m2gi.dataset.naming import Entities, person_file
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError
 
@@ -74,7 +74,7 @@ class SubjectIndex:
 
 
 def index_file(subject: str, desc: str | None = None) -> Path:
-    return subject_file({"sub": subject.removeprefix("sub-")}, "", "index.json", desc=desc)
+    return person_file(subject, "index.json", desc=desc)
 
 
 def write_index(out: Writer, index: SubjectIndex, desc: str | None = None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,3 +53,8 @@ class VoxelSeries:
         if series.ndim != 2 or len(series) != n_voxels or series.dtype != np.float32:
             raise DataError(f"{self.file} does not hold a float32 row for each voxel of {self.mask_file}. {remedy}")
         return series
+
+
+def shared_mask(runs: Iterable[VoxelSeries]) -> np.ndarray:
+    """The voxels that all of a person's runs have."""
+    return np.all([run.mask for run in runs], axis=0)

@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from bids_m2gi.config import Running
 from bids_m2gi.dataset.records import Records
+from bids_m2gi.engine.execution import is_fresh
 from bids_m2gi.errors import UsageError, WriteError
-from bids_m2gi.job import Job, Stage, Workplace, is_fresh
+from bids_m2gi.job import Job, Stage, Workplace
 from bids_m2gi.messages import log
 from bids_m2gi.resources import available_cpus, available_mb
 
@@ -67,7 +68,7 @@ class Engine(ExitStack):
         return self._scheduler
 
     def _check_memory(self, job: Job) -> None:
-        if job.mem_mb > self.mem_mb and (self.running.mem_mb or not self.running.plugin):
+        if job.mem_mb > self.running.most_mb:
             raise UsageError(
                 f"{job.name} needs about {job.mem_mb} MB of memory, and {self.mem_mb} MB are allowed. "
                 f"Run it with --mem-mb {job.mem_mb} or more, on a machine that has that."

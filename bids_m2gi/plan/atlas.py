@@ -14,7 +14,6 @@ from bids_m2gi.dataset.naming import is_mni, view_entities
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.errors import MissingInputError, Skipped, UsageError, listing
 from bids_m2gi.job import Job, Stage
-from bids_m2gi.resources import available_mb
 from bids_m2gi.science.parcellation.design import METHODS, atlas_label
 from bids_m2gi.science.parcellation.sizes import LIBRARIES_MB, TILE, spans
 from bids_m2gi.steps.atlas.stored import COHORTS_JOB, SETUP_JOB, Setup, read_setup
@@ -38,9 +37,9 @@ def stages(config: Config, study: Study) -> Iterator[Stage]:
     yield Stage("Atlas masks", [Job(SETUP_JOB, "atlas.setup.prepare", arguments)])
     setup = read_setup(study.root)
     _check_labels(study, setup.design.ks)
-    mem_mb = _memory(config, setup)
+    _check_memory(config, setup)
     yield Stage("Atlases", _cohort_jobs(config, setup))
-    resamples = _resample_jobs(config, setup, mem_mb)
+    resamples = _resample_jobs(config, setup)
     if resamples:
         yield Stage("Atlases of the halves", resamples)
     yield Stage("Atlas scores and networks", _later_jobs(config, study, setup, [job.name for job in resamples]))
@@ -70,16 +69,15 @@ def _references(config: Config, study: Study) -> dict[str, AtlasSource | str]:
     return found
 
 
-def _memory(config: Config, setup: Setup) -> int:
-    """The memory allowed, which must hold one cohort's matrices."""
-    allowed, need = config.running.mem_mb or available_mb(), setup.footprint.peak_mb(1, precise=True)
-    if need > allowed and (config.running.mem_mb or not config.running.plugin):
+def _check_memory(config: Config, setup: Setup) -> None:
+    """The memory allowed must hold one cohort's matrices."""
+    allowed, need = config.running.most_mb, setup.footprint.peak_mb(1, precise=True)
+    if need > allowed:
         raise UsageError(
             f"A seed mask of {setup.footprint.n_seeds:,} voxels needs about {need} MB of memory, and {allowed} MB are "
             f"allowed. Give --mem-mb {need} or more on a machine that has it, a smaller --seed-mask, or a coarser "
             "--resolution at the participant level."
         )
-    return allowed
 
 
 def _has_one_card(config: Config) -> bool:
@@ -103,7 +101,7 @@ def _cohort_jobs(config: Config, setup: Setup) -> list[Job]:
     return [*parts, replace(job, arguments=arguments, after=(SETUP_JOB, *names))]
 
 
-def _resample_jobs(config: Config, setup: Setup, mem_mb: int) -> list[Job]:
+def _resample_jobs(config: Config, setup: Setup) -> list[Job]:
     resamples = setup.design.resamples
     batches = [[sample.name for sample in resamples]] if resamples else []
     if not _has_one_card(config):
@@ -111,15 +109,11 @@ def _resample_jobs(config: Config, setup: Setup, mem_mb: int) -> list[Job]:
         most = RESAMPLES_A_JOB * (2 if setup.footprint.n_seeds <= SMALL_MASK else 1)
         batches = [batch for names in reversed(cohorts) for batch in _even_batches(names, most)]
     need = setup.footprint.peak_mb(1, precise=False)
-    settings = {
-        "spatial_weight": config.atlas.spatial_weight,
-        "n_targets": config.atlas.split_targets,
-    }
+    settings = {"spatial_weight": config.atlas.spatial_weight, "n_targets": config.atlas.split_targets}
     job = Job("", "atlas.learn.resamples", after=(SETUP_JOB,), threaded=True, mem_mb=need, gpu=True)
+    job = replace(job, greedy=2 * need > config.running.most_mb)
     return [
-        replace(
-            job, name=f"group/atlas/halves-{number}", arguments={"names": names, **settings}, greedy=2 * need > mem_mb
-        )
+        replace(job, name=f"group/atlas/halves-{number}", arguments={"names": names, **settings})
         for number, names in enumerate(batches, 1)
     ]
 

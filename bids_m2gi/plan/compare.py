@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from bids_m2gi.cohort import EVERYONE, modality_of
 from bids_m2gi.config import Config, Groups
-from bids_m2gi.dataset.matrices import read_stored_matrix
 from bids_m2gi.dataset.naming import view_entities
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.errors import Skipped
@@ -36,8 +35,7 @@ def stages(config: Config, study: Study) -> Iterator[Stage]:
 
 def _memory_mb(study: Study) -> tuple[int, int]:
     """What the largest view's metrics need as they are read, and its edges as they are tested."""
-    files = (next(iter(study.networks[view].values())).matrix for view in study.views("brain"))
-    r = max((len(read_stored_matrix(study.root / file)[0]) for file in files), default=0)
+    r = max(map(study.size, study.views("brain")), default=0)
     n, densities = len(study.subjects), len(study.settings.get("density", ())) + 1
     contrasts = max(len(study.cohorts) - 2, 1)
     return 300 + n * r * densities // 1000, 400 + r * r * (14 * n + 700 * contrasts) // 10**6
@@ -48,9 +46,7 @@ def _comparison(settings: Groups, study: Study) -> tuple[Comparison, str]:
     reference = study.reference_group(settings.reference_group)
     if reference is None:
         raise Skipped("there are no groups to compare")
-    covariates = [study.column(name, "--covariates") for name in settings.covariates]
-    site = settings.site_column and study.column(settings.site_column, "--site-column", numbers_expected=False)
-    return adjusted_comparison(study.participants, reference[0], covariates, site), reference[1]
+    return adjusted_comparison(study.participants, reference[0], *study.adjustment(settings)), reference[1]
 
 
 def _arguments(settings: Groups, study: Study, comparison: Comparison, reason: str) -> list[dict[str, object]]:

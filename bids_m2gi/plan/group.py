@@ -1,22 +1,21 @@
 """The group level: the roster, then each step that was asked for, then the report."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib import import_module
-from typing import Any
 
-from bids_m2gi.config import GROUP_STEPS, Config, Networks, flag
+from bids_m2gi.config import GROUP_STEPS, Config
 from bids_m2gi.dataset.derivative import subjects_in
-from bids_m2gi.dataset.naming import as_label, view_entities
 from bids_m2gi.dataset.participants import find_participants
 from bids_m2gi.dataset.records import PLANNING, Records
 from bids_m2gi.dataset.roster import draw_up
 from bids_m2gi.dataset.study import Study, open_study
 from bids_m2gi.dataset.subjects import index_file
-from bids_m2gi.errors import EmptySelectionError, M2giError, Skipped, UsageError, listing
+from bids_m2gi.errors import EmptySelectionError, M2giError, Skipped, listing
 from bids_m2gi.job import Job, Stage, refusal
 from bids_m2gi.messages import log
 from bids_m2gi.plan import template
+from bids_m2gi.plan.settled import check_settled, inherited_networks
 
 ROSTER_JOB = "group/subjects"
 MEMBERS_JOB = "group/members"
@@ -28,7 +27,7 @@ _BUILDS_ON = {"compare": "atlas", "template": "atlas", "augment": "template"}
 def stages(config: Config) -> Iterator[Stage]:
     study = _draw_up(config)
     _check_options(config, study)
-    config = replace(config, networks=_inherited(config, study))
+    config = replace(config, networks=inherited_networks(config, study))
     indexes = [config.output_dir / index_file(subject) for subject in study.subjects]
     members = replace(study.roster, participants=study.participants.filter(["participant_id", "group"]), absent={})
     jobs = [
@@ -44,7 +43,7 @@ def stages(config: Config) -> Iterator[Stage]:
             log.warning("The results of %s are out of date, and are not used. Add it to --steps to renew them.", step)
     done = tuple(name for step in GROUP_STEPS for name in records.names(f"group/{step}"))
     summary = Job("group/summary", "roster.summarise", after=(ROSTER_JOB, *done), regardless=True)
-    report = Job("group/report", "reports.group", after=(summary.name, *summary.after), regardless=True)
+    report = Job("group/report", "reports.group_page.write", after=(summary.name, *summary.after), regardless=True)
     yield Stage("Report", [summary, report])
 
 
@@ -64,52 +63,12 @@ def _check_options(config: Config, study: Study) -> None:
     """Refuse at the start what a later step would, and what only the participant level can change."""
     groups = config.groups
     study.reference_group(groups.reference_group)
-    for name in groups.covariates:
-        study.column(name, "--covariates")
-    if groups.site_column:
-        study.column(groups.site_column, "--site-column", numbers_expected=False)
-    _check_settled(config, study)
-    sessions = {run.source.get("ses") for subject in study.subjects for run in study.runs(subject)} - {None}
-    if config.selection.session_label and (others := sessions - set(config.selection.session_label)):
-        raise UsageError(
-            f"The subjects' networks in {study.root} also hold the sessions {listing(sorted(map(str, others)))}. "
-            "Run the participant level with this --session-label first: it reuses the runs that are done."
-        )
+    study.adjustment(groups)
+    check_settled(config, study)
     if "template" in groups.steps:
         template.check(config, study)
     if groups.group_column is None and "group" not in study.participants and len(study.subjects) > 1:
         log.info("There is no column 'group', so there is one cohort, all. --group-column names another column.")
-
-
-def _check_settled(config: Config, study: Study) -> None:
-    """An option that was given again must be what the participant level used."""
-    asked = asdict(config.denoising) | {"space": config.selection.space, "resolution": config.atlas.resolution}
-    for name in sorted(config.given & asked.keys() & study.settings.keys()):
-        value, made = (
-            str(each).casefold().partition("+" if name == "space" else " ")[0]
-            for each in (asked[name], study.settings[name])
-        )
-        if value != made and not str(asked[name]).casefold().endswith(".json"):
-            raise UsageError(
-                f"{flag(name)} is {asked[name]}, but the subjects in {study.root} were made with "
-                f"{study.settings[name]}. Run the participant level with that option first."
-            )
-    for name, value in asdict(config.networks).items():
-        if name in config.given and study.settings.get(name) != (list(value) if isinstance(value, tuple) else value):
-            log.warning("%s applies only to learnt atlases: the participant level set it for the others.", flag(name))
-    held = {view_entities(view)["atlas"].casefold() for view in study.views("brain")}
-    for name in config.parcels.atlases:
-        if ".nii" not in name and as_label(name).casefold() not in held:
-            raise UsageError(
-                f"--atlases: no subject in {study.root} has {name}. Run the participant level with it first."
-            )
-
-
-def _inherited(config: Config, study: Study) -> Networks:
-    """The networks of learnt atlases are made as the participant level made its own, but for options given now."""
-    stored = {name: value for name, value in study.settings.items() if hasattr(Networks, name)}
-    kept: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
-    return replace(config.networks, **{name: value for name, value in kept.items() if name not in config.given})
 
 
 def _step(step: str, config: Config, records: Records) -> Iterator[Stage]:

@@ -9,7 +9,7 @@ from typing import Any
 from bids_m2gi.config import DEFAULT_ATLASES, Config
 from bids_m2gi.dataset.atlas_sources import WrongSpaceError, find_atlas
 from bids_m2gi.dataset.atlases import AtlasSource
-from bids_m2gi.dataset.confounds import Strategy, read_strategy
+from bids_m2gi.dataset.confounds import Strategy, read_strategy, strategy_mark
 from bids_m2gi.dataset.derivative import is_synthetic, subjects_in
 from bids_m2gi.dataset.files import require
 from bids_m2gi.dataset.grids import Grid
@@ -138,7 +138,8 @@ class _Planner:
             "synthetic": self.synthetic,
         }
         networks = Job(f"{subject}/networks", "connectomes.write", arguments, tuple(job.name for job in runs))
-        return [*runs, networks, Job(f"{subject}/report", "reports.subject", {"subject": subject}, (networks.name,))]
+        report = Job(f"{subject}/report", "reports.subject_page.write", {"subject": subject}, (networks.name,))
+        return [*runs, networks, report]
 
     def _atlases_in(self, space: str) -> list[AtlasSource]:
         if space not in self._atlases:
@@ -168,9 +169,8 @@ class _Planner:
         config = self.config
         settings = asdict(config.networks)
         if inputs.scans:
-            custom = f" {asdict(self.strategy)}" if config.denoising.denoise_strategy.endswith(".json") else ""
             settings |= asdict(config.denoising) | {
-                "denoise_strategy": self.strategy.name + custom,
+                "denoise_strategy": strategy_mark(config.denoising.denoise_strategy),
                 "atlases": sorted(self._marks[atlas] for atlas in atlases),
                 "min_coverage": config.parcels.min_coverage,
                 "preprocessing": inputs.preprocessing,

@@ -6,13 +6,12 @@ from typing import Any
 
 from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.config import Config, flag
-from bids_m2gi.dataset.learnt import read_learnt
-from bids_m2gi.dataset.matrices import read_stored_matrix
+from bids_m2gi.dataset.learnt import recommended_atlas
 from bids_m2gi.dataset.study import ROSTER, Study, open_study
 from bids_m2gi.dataset.template_file import DESCRIPTION, damaged, read_model_description
 from bids_m2gi.errors import DataError, Skipped, UsageError, listing, suggest
 from bids_m2gi.job import Job, Stage
-from bids_m2gi.resources import available_mb, choose_device
+from bids_m2gi.resources import choose_device
 from bids_m2gi.science.cbt.sizes import FEWEST_SUBJECTS, LIBRARIES_MB, check_fits, cohort_mb, fit_mb, is_whole_brain
 
 JOB = "group/template/fit"
@@ -51,13 +50,14 @@ def stages(config: Config, study: Study) -> Iterator[Stage]:
     subjects = len({subject for view in views for subject in study.networks[view]}) if views else len(study.subjects)
     if subjects < FEWEST_SUBJECTS or not views:
         raise Skipped(f"a template needs {FEWEST_SUBJECTS} subjects who share its views, and the study has {subjects}")
+    covariates, site = study.adjustment(groups)
     shared = {"views": views, "model": options.cbt_model, "folds": options.cbt_folds}
     arguments = {
         **shared,
         "sampling": options.cbt_sampling,
         "reference": (study.reference_group(groups.reference_group) or [EVERYONE])[0],
-        "covariates": [study.column(name, "--covariates") for name in groups.covariates],
-        "site": groups.site_column and study.column(groups.site_column, "--site-column", numbers_expected=False),
+        "covariates": covariates,
+        "site": site,
         "permutations": groups.n_permutations if "n_permutations" in config.given else PERMUTATIONS,
         "notes": notes,
     }
@@ -80,7 +80,7 @@ def _named(name: str, study: Study) -> str:
 
 def _default_views(study: Study) -> tuple[list[str], list[str]]:
     """The whole-brain views and the recommended learnt atlas, less those that too few subjects have; and a note."""
-    recommended = (read_learnt(study.root) or {}).get("recommended", {}).get(EVERYONE, {}).get("atlas")
+    recommended = recommended_atlas(study.root)
     views = study.views("brain") + [view for view in study.views("learnt") if view.startswith(f"{recommended}_")]
     rare = [view for view in views if len(study.networks[view]) < FEWEST_IN_VIEW]
     notes = [f"The template leaves out {listing(rare)}, which fewer than {FEWEST_IN_VIEW} subjects have."]
@@ -88,8 +88,7 @@ def _default_views(study: Study) -> tuple[list[str], list[str]]:
 
 
 def _sizes(study: Study, views: Sequence[str]) -> dict[str, int]:
-    first = {view: next(iter(study.networks[view].values())) for view in views}
-    return {view: len(read_stored_matrix(study.root / network.matrix)[0]) for view, network in first.items()}
+    return {view: study.size(view) for view in views}
 
 
 def _need_mb(config: Config, study: Study, views: Sequence[str]) -> int:
@@ -99,8 +98,7 @@ def _need_mb(config: Config, study: Study, views: Sequence[str]) -> int:
         on_card = config.running.device == "cuda" or choose_device(config.running.device) == "cuda"
         model = "pooling" if on_card else model
     held = LIBRARIES_MB + cohort_mb(sizes, subjects)
-    if config.running.mem_mb or config.running.plugin is None:
-        check_fits(model, sizes, subjects, (config.running.mem_mb or available_mb()) - held)
+    check_fits(model, sizes, subjects, config.running.most_mb - held)
     return int(held + fit_mb(model, sizes, subjects)) + 1
 
 

@@ -47,8 +47,8 @@ def correlation(series: np.ndarray, partial: bool = False) -> np.ndarray:
 
 
 def difference(values: np.ndarray) -> np.ndarray:
-    """The morphological network `|v_i - v_j|`."""
-    return np.abs(values[:, None] - values)
+    """The morphological network `|v_i - v_j|`: (…, r) to (…, r, r)."""
+    return np.abs(values[..., :, None] - values[..., None, :])
 
 
 def with_diagonal(matrix: np.ndarray, kind: Kind) -> np.ndarray:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bids_m2gi.config import Networks, Selection
-from bids_m2gi.dataset.matrices import read_series
-from bids_m2gi.dataset.naming import Entities, parse, stem, subject_file, voxel_files, without
+from bids_m2gi.dataset.naming import Entities, parse, person_file, stem, voxel_files, without
 from bids_m2gi.dataset.quality import read_quality, write_quality
 from bids_m2gi.dataset.scans import Scan, run_of, task_of
+from bids_m2gi.dataset.stored import read_stored_series
 from bids_m2gi.dataset.subjects import StoredRun, SubjectIndex, write_index
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
@@ -82,7 +82,7 @@ def _denoised_run(run: Run, scan: Scan, task: str, settings: dict[str, Any]) -> 
 def _write_regions(run: Run, subject: str, source: AtlasSource) -> str:
     from bids_m2gi.dataset.atlases import REGION_COLUMNS, load_atlas
 
-    file = subject_file({"sub": subject.removeprefix("sub-")}, "", "regions.tsv", atlas=source.label)
+    file = person_file(subject, "regions.tsv", atlas=source.label)
     sources = list(filter(None, [source.image, source.table]))
     run.out.table(file, load_atlas(source).regions, REGION_COLUMNS, {"Sources": sources})
     return file.as_posix()
@@ -90,7 +90,7 @@ def _write_regions(run: Run, subject: str, source: AtlasSource) -> str:
 
 def _stored_series(run: Run, stored: StoredRun, atlas: str, regions_file: str) -> TimeSeries:
     file = series_file(stored.source, atlas)
-    regions, values = read_series(run.out.root / file)
+    regions, values = read_stored_series(run.out.root / file)
     return TimeSeries(stored.source, atlas, regions, values, [file], stored.task, stored.weight, regions_file)
 
 

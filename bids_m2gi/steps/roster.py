@@ -1,6 +1,6 @@
 """Who entered the group level, and what each step did with them."""
 
-from collections.abc import Iterable
+from collections import defaultdict
 
 import pandas as pd
 
@@ -40,14 +40,20 @@ def write(run: Run, roster: Roster) -> None:
         run.warn("These subjects are synthetic: no result here is a finding about people.")
 
 
-def _entry(subject: str, records: Iterable[Record]) -> tuple[str | None, list[str]]:
-    """Whether a subject entered a step, and what its jobs said."""
-    records = list(records)
-    said = [record.used.get(subject) or record.left_out.get(subject) for record in records]
-    entered = any(subject in record.used for record in records)
-    if not entered:
-        said += [record.message for record in records]
-    return ("yes" if entered else "no") if records else None, list(dict.fromkeys(filter(None, said)))
+def _entries(subjects: list[str], records: list[Record]) -> dict[str, tuple[str | None, list[str]]]:
+    """Whether each subject entered a step, and what its jobs said."""
+    remarks: dict[str, list[str]] = defaultdict(list)
+    for record in records:
+        for subject, remark in (record.left_out | record.used).items():
+            remarks[subject].append(remark)
+    entered = {subject for record in records for subject in record.used}
+    messages = list(dict.fromkeys(record.message for record in records))
+
+    def entry(subject: str) -> tuple[str | None, list[str]]:
+        said = remarks[subject] + ([] if subject in entered else messages)
+        return ("yes" if subject in entered else "no") if records else None, list(dict.fromkeys(filter(None, said)))
+
+    return {subject: entry(subject) for subject in subjects}
 
 
 def summarise(run: Run) -> None:
@@ -58,6 +64,7 @@ def summarise(run: Run) -> None:
         found = run.records.under(f"group/{step}")
         current = run.records.current(record.name for record in found)
         steps[step] = [record for record in found if record.name in current or record.state == "failed"]
+    entries = {step: _entries(study.subjects, records) for step, records in steps.items()}
     groups = study.participants.set_index("participant_id").get("group", {})
     rows = []
     for subject in study.subjects:
@@ -67,8 +74,8 @@ def summarise(run: Run) -> None:
             f"participant: n/a in {held.view}: {listing(held.missing, 4)}" for held in index.networks if held.missing
         ]
         row = {"participant_id": subject, "group": groups.get(subject), "participant": "yes"}
-        for step, records in steps.items():
-            row[step], said = _entry(subject, records)
+        for step in GROUP_STEPS:
+            row[step], said = entries[step][subject]
             notes += [f"{step}: {text}" for text in said]
         rows.append(row | {"note": "; ".join(note.rstrip(".") for note in notes)})
     for subject, reason in study.roster.absent.items():

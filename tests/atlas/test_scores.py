@@ -11,7 +11,8 @@ from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 from bids_m2gi.science.parcellation.agreement import agreement, corresponding, stability
 from bids_m2gi.science.parcellation.compute import computing
-from bids_m2gi.science.parcellation.design import draw_resamples, well_covered
+from bids_m2gi.science.parcellation.coverage import well_covered
+from bids_m2gi.science.parcellation.design import draw_resamples
 from bids_m2gi.science.parcellation.floors import random_atlas
 from bids_m2gi.science.parcellation.homogeneity import fit_scores
 from bids_m2gi.science.parcellation.layout import Layout, shape_scores
@@ -126,7 +127,11 @@ def test_halves_share_no_one_and_groups_are_drawn_at_one_size():
 
 def test_a_voxel_needs_more_than_half_of_every_cohort():
     masks = np.array([[1, 1, 1], [1, 1, 1], [1, 0, 1], [1, 1, 0], [1, 1, 1]], bool)
-    assert well_covered(masks, {"A": [0, 1, 2], "B": [3, 4], "all": list(range(5))}).tolist() == [True, True, False]
+    cohorts = {"A": [0, 1, 2], "B": [3, 4], "all": list(range(5))}
+    covered, kept = well_covered(masks, cohorts, [np.array([True, True, False])])
+    assert covered.tolist() == [True, True, False] and kept == cohorts
+    covered, kept = well_covered(masks, cohorts, [np.ones(3, bool)])
+    assert covered.all() and list(kept) == ["A", "all"]
 
 
 @given(st.integers(1200, 8000), st.integers(1, 70))

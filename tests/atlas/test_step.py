@@ -25,7 +25,7 @@ OPTIONS = ("group", "--steps", "atlas", "--n-nulls", 0, "--device", "cpu")
 def only_the_step(tmp_path_factory):
     """No report, and no atlas from the user's nilearn cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bids_m2gi.steps.reports.group", lambda run: None)
+        patch.setattr("bids_m2gi.steps.reports.group_page.write", lambda run: None)
         for name in ("HOME", "NILEARN_DATA", "NILEARN_SHARED_DATA"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         yield
@@ -195,6 +195,16 @@ def test_a_subject_with_no_seed_voxel_is_left_out(m2gi, small):
     assert m2gi(*small, *OPTIONS, "--n-parcels", 2, "--n-splits", 0) == 0
     assert table(small[1], "subjects.tsv")["atlas"].tolist() == ["yes", "yes", "yes", "no"]
     assert json.loads(one(small[1], "*BWard2_*dseg.json").read_text())["Subjects"] == ["sub-0002"]
+
+
+def test_a_lone_subjects_tight_field_of_view_cuts_no_one_elses_atlas(m2gi, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(plan, "REFERENCES", ())
+    source, out = COHORT.write(tmp_path, {"A": 3, "Lone": 1})
+    cut_off_the_back(out / "sub-0003", 7)
+    assert m2gi(source, out, *OPTIONS, "--n-parcels", 2, "--n-splits", 0) == 0
+    assert np.array_equal(image(out, "*AWard2_*dseg.nii.gz") > 0, COHORT.seeds)
+    assert "Lone gets no atlases" in capfd.readouterr().err and not list(out.rglob("*LoneWard*"))
+    assert len(json.loads(one(out, "*allWard2_*dseg.json").read_text())["Subjects"]) == 4
 
 
 def test_a_cut_series_is_named(m2gi, small, capfd):

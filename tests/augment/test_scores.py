@@ -11,7 +11,8 @@ from bids_m2gi.cohort import kind_of
 from bids_m2gi.science.augment import scores
 from bids_m2gi.science.augment.baseline import RIDGE, log_euclidean
 from bids_m2gi.science.augment.evaluation import compare, complete_part, tabulate
-from bids_m2gi.science.augment.networks import from_edges, is_valid
+from bids_m2gi.science.augment.networks import is_valid
+from bids_m2gi.science.triangle import from_edges
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,10 @@ from hypothesis.extra.numpy import arrays
 from bids_m2gi.dataset.atlases import read_label_table
 from bids_m2gi.dataset.confounds import Confounds
 from bids_m2gi.dataset.freesurfer import read_aparc
-from bids_m2gi.dataset.matrices import read_matrix, read_series, read_stored_matrix
+from bids_m2gi.dataset.matrices import read_matrix, read_series
 from bids_m2gi.dataset.participants import group_labels, read_participants, reference_group
 from bids_m2gi.dataset.qsirecon import read_connectivity
+from bids_m2gi.dataset.stored import read_stored_matrix
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError, M2giError, UsageError
 

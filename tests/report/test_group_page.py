@@ -9,7 +9,7 @@ from builders import REGIONS, add_series, digests, table
 from report.reading import page, run_in
 
 from bids_m2gi.errors import MissingInputError
-from bids_m2gi.steps import reports
+from bids_m2gi.steps.reports import group_page
 
 HOSTILE = "<script>alert(1)</script>$_x^$&\"'"
 
@@ -97,13 +97,13 @@ def test_drawing_again_gives_the_same_bytes_whatever_the_users_style(study, copy
     import matplotlib as mpl
 
     with mpl.rc_context({"font.size": 20, "axes.grid": True}):
-        reports.group(run_in(study[0], copy))
+        group_page.write(run_in(study[0], copy))
     assert digests(copy, "group.html", "*.svg") == digests(study[1], "group.html", "*.svg")
 
 
 def test_failed_and_outdated_steps_say_so_and_show_no_old_results(study, copy):
     edit_record(copy, "group/atlas/setup", state="failed", message="The mask is <empty>.")
-    reports.group(run_in(study[0], copy))
+    group_page.write(run_in(study[0], copy))
     found = page(copy / "group.html")
     assert found.sections["atlases"] == "Atlases The step atlas failed: The mask is <empty>. "
     assert "failed" in found.sections["top"] and "The step template is out of date" in found.sections["top"]
@@ -119,7 +119,7 @@ def test_a_collapse_is_at_the_top_and_a_lost_file_costs_only_its_section(study, 
     edit_record(copy, "group/template/fit", warnings=["The model has collapsed."])
     next(copy.glob("tpl-*/anat/*label-seed_mask.nii.gz")).unlink()
     with pytest.raises(MissingInputError):
-        reports.group(run_in(study[0], copy))
+        group_page.write(run_in(study[0], copy))
     found = page(copy / "group.html")
     assert "The model has collapsed." in found.sections["top"]
     assert "Collapsed All subjects are alike." in found.sections["summary"]

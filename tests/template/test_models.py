@@ -175,6 +175,16 @@ def test_views_that_do_not_vary_give_their_constant(cohort):
     np.testing.assert_allclose(m2gi.fit_template(flat).decoded["all"][FINE], cohort.views[FINE][0], atol=1e-4)
 
 
+def test_regions_are_matched_by_name(template):
+    backwards = m2gi.Cohort(
+        NEW.participants,
+        {view: matrices[:, ::-1, ::-1] for view, matrices in NEW.views.items()},
+        {view: names[::-1] for view, names in NEW.regions.items()},
+    )
+    np.testing.assert_array_equal(template.encode(backwards), template.encode(NEW))
+    assert template.deviation(backwards).equals(template.deviation(NEW))
+
+
 def test_what_cannot_be_fitted_or_applied_is_refused(template, cohort):
     renamed = m2gi.Cohort(cohort.participants, cohort.views, {THICKNESS: list("abcdef")})
     for call, message in [

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from bids_m2gi.cohort import Kind
-from bids_m2gi.science.augment.networks import edges, from_edges, negate_edges, unit_diagonal, with_spectrum
+from bids_m2gi.science.augment.networks import negate_edges, unit_diagonal, with_spectrum
+from bids_m2gi.science.triangle import edges, from_edges
 
 RIDGE = 0.1
 """Is added to the eigenvalues before the logarithm: a short scan leaves many at 0."""

@@ -7,8 +7,9 @@ from scipy.linalg import eigh
 
 from bids_m2gi.science.augment import networks
 from bids_m2gi.science.augment.forms import PASSES, Form, Profile, Target, all_weights, by_rank, gain, sorted_weights
-from bids_m2gi.science.augment.networks import edges, from_edges, restrict
+from bids_m2gi.science.augment.networks import restrict
 from bids_m2gi.science.graphs.weights import regions_present
+from bids_m2gi.science.triangle import edges, from_edges
 
 OVERSHOOT = 2.0
 """Restoring the eigenvalues undoes about half of each other correction, so later rounds double them."""

@@ -14,8 +14,8 @@ from bids_m2gi.science.augment import scores
 from bids_m2gi.science.augment.baseline import log_euclidean
 from bids_m2gi.science.augment.networks import restrict
 from bids_m2gi.science.augment.utility import utility
-from bids_m2gi.science.cbt.fit import by_label
 from bids_m2gi.science.graphs.weights import regions_present
+from bids_m2gi.science.ordering import shuffled
 
 FEWEST = {
     "kl_divergence": 5,
@@ -50,15 +50,6 @@ class Score(NamedTuple):
     n: int
     note: str = ""
     other_view: str = ""
-
-
-def shuffled(cohort: Cohort, rng: np.random.Generator) -> np.ndarray:
-    """The rows in a random order, of which any first few hold the groups in their proportions."""
-    rows = by_label(cohort)
-    strata = [rows[np.isin(rows, members)] for members in cohort.groups.values()]
-    strata.append(rows[~np.isin(rows, np.concatenate([rows[:0], *strata]))])
-    places = np.concatenate([(np.arange(len(stratum)) + 0.5) / max(len(stratum), 1) for stratum in strata])
-    return np.concatenate([rng.permutation(stratum) for stratum in strata])[np.argsort(places, kind="stable")]
 
 
 def complete_part(stacks: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -11,11 +11,11 @@ from scipy.spatial.distance import cdist
 
 from bids_m2gi.cohort import modality_of
 from bids_m2gi.science.augment.forms import Form
-from bids_m2gi.science.augment.networks import edges
 from bids_m2gi.science.augment.noise import fit_noise
 from bids_m2gi.science.augment.regression import Regression, coupling, fit_regressions, group_basis, inner_products
 from bids_m2gi.science.augment.sampler import Donors, Restorer, Sampler
 from bids_m2gi.science.augment.views import Decoder, View
+from bids_m2gi.science.triangle import edges
 
 PARTNERS = 4
 BATCH = 16

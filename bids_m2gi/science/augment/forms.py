@@ -12,8 +12,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from bids_m2gi.science.augment import networks
-from bids_m2gi.science.augment.networks import edges, from_edges, restrict
+from bids_m2gi.science.augment.networks import restrict
+from bids_m2gi.science.connectivity import difference
 from bids_m2gi.science.graphs.weights import regions_present
+from bids_m2gi.science.triangle import edges, from_edges
 
 Profile = dict[str, np.ndarray]
 
@@ -187,7 +189,7 @@ class Differences(Form):
         return profiles["values"]
 
     def nearest(self, matrix: np.ndarray) -> np.ndarray:
-        return networks.differences(self.coordinates(matrix))
+        return difference(self.coordinates(matrix))
 
     def arrange(self, coordinates: np.ndarray, profile: Profile) -> np.ndarray:
-        return networks.differences(coordinates)
+        return difference(coordinates)

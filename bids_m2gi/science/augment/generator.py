@@ -20,7 +20,7 @@ from bids_m2gi.science.augment.paper import PaperSampler, fit_paper
 from bids_m2gi.science.augment.sampler import Block, Donors, Restorer, Sampler
 from bids_m2gi.science.augment.state import flatten, rebuild
 from bids_m2gi.science.augment.views import Decoder, View, measure_view
-from bids_m2gi.science.cbt.fit import by_label
+from bids_m2gi.science.ordering import by_label
 
 VERSION = 1
 PREFIX = "sub-synthetic"

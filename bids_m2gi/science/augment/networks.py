@@ -2,34 +2,14 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import numpy as np
 
 from bids_m2gi.cohort import CORRELATIONS, Kind
+from bids_m2gi.science.connectivity import difference
+from bids_m2gi.science.triangle import edges, from_edges
 
 TOLERANCE = 1e-3
 """How far a valid network may be from its rule: stored matrices are rounded."""
-
-
-@lru_cache(maxsize=16)
-def _triangle(size: int) -> tuple[np.ndarray, np.ndarray]:
-    rows, columns = np.triu_indices(size, 1)
-    return rows * size + columns, columns * size + rows
-
-
-def edges(matrices: np.ndarray) -> np.ndarray:
-    """The entries above the diagonal: (…, r, r) to (…, r(r−1)/2)."""
-    size = matrices.shape[-1]
-    return matrices.reshape(*matrices.shape[:-2], size * size).take(_triangle(size)[0], axis=-1)
-
-
-def from_edges(weights: np.ndarray, size: int, diagonal: float = 0.0) -> np.ndarray:
-    """The inverse of `edges`."""
-    flat = np.full((*weights.shape[:-1], size * size), diagonal, weights.dtype)
-    for half in _triangle(size):
-        flat[..., half] = weights
-    return flat.reshape(*weights.shape[:-1], size, size)
 
 
 def restrict(matrices: np.ndarray, regions: np.ndarray) -> np.ndarray:
@@ -66,11 +46,6 @@ def clipped_correlation(matrices: np.ndarray, floor: float = 0.0) -> np.ndarray:
     return unit_diagonal(with_spectrum(vectors, values.clip(min=floor)))
 
 
-def differences(values: np.ndarray) -> np.ndarray:
-    """|v_i − v_j|: (…, r) to (…, r, r)."""
-    return np.abs(values[..., :, None] - values[..., None, :])
-
-
 def regional_values(matrix: np.ndarray) -> np.ndarray:
     """The centred values, up to their sign, whose differences best match a network (classical scaling)."""
     squares = matrix.astype(np.float64) ** 2
@@ -94,5 +69,5 @@ def is_valid(matrix: np.ndarray, kind: Kind) -> bool:
     if correlated:
         return bool(np.linalg.eigvalsh(negate_edges(matrix) if kind == "partial" else matrix)[0] >= -TOLERANCE)
     if kind == "difference":
-        return bool(np.abs(differences(regional_values(matrix)) - matrix).max() <= slack)
+        return bool(np.abs(difference(regional_values(matrix)) - matrix).max() <= slack)
     return bool(matrix.min() >= 0)

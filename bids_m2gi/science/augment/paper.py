@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bids_m2gi.science.augment.networks import edges, from_edges
 from bids_m2gi.science.augment.views import Decoder, View
+from bids_m2gi.science.triangle import edges, from_edges
 
 
 @dataclass(frozen=True)

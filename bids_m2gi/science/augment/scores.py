@@ -8,8 +8,9 @@ import numpy as np
 from scipy.special import rel_entr
 
 from bids_m2gi.cohort import Kind
-from bids_m2gi.science.augment.networks import edges, is_valid, restrict
+from bids_m2gi.science.augment.networks import is_valid, restrict
 from bids_m2gi.science.graphs.weights import regions_present
+from bids_m2gi.science.triangle import edges
 
 TARGETS = {
     "valid": (1.0, 1.0),

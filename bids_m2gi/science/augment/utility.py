@@ -9,8 +9,8 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import roc_auc_score
 
 from bids_m2gi.cohort import Cohort, kind_of
-from bids_m2gi.science.augment.networks import edges
 from bids_m2gi.science.graphs.weights import edge_values
+from bids_m2gi.science.triangle import edges
 
 
 def _features(cohorts: Sequence[Cohort], views: Sequence[str]) -> list[np.ndarray]:

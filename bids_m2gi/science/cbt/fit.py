@@ -14,6 +14,7 @@ from bids_m2gi.science.cbt.pooling import PoolingModel
 from bids_m2gi.science.cbt.sampling import SAMPLINGS
 from bids_m2gi.science.cbt.training import History, train
 from bids_m2gi.science.cbt.views import Networks, View, regions_seen, usable_views
+from bids_m2gi.science.ordering import by_label
 
 MODELS = ("pooling", "paper")
 SET_ASIDE = 0.1
@@ -45,14 +46,6 @@ def build(name: str, views: Sequence[View]) -> CbtModel:
 
         return PaperModel(views)
     return PoolingModel(views)
-
-
-def by_label(cohort: Cohort, rows: np.ndarray | None = None) -> np.ndarray:
-    """These rows (by default all) sorted by `participant_id`, so that no result depends on the subjects' order."""
-    rows = np.arange(len(cohort)) if rows is None else np.asarray(rows)
-    if "participant_id" not in cohort.participants:
-        return rows
-    return rows[np.argsort(cohort.participants["participant_id"].to_numpy(dtype=str)[rows], kind="stable")]
 
 
 def set_aside(views: Sequence[View], cohort: Cohort, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

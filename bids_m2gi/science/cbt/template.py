@@ -15,9 +15,10 @@ from bids_m2gi.errors import UsageError, suggest
 from bids_m2gi.science.cbt.centres import Centre, centres
 from bids_m2gi.science.cbt.collapse import collapsed_modalities, variance_kept
 from bids_m2gi.science.cbt.deviation import Optimism, Reference, log_distances
-from bids_m2gi.science.cbt.fit import Recipe, by_label, fit_model
+from bids_m2gi.science.cbt.fit import Recipe, fit_model
 from bids_m2gi.science.cbt.model import CbtModel
 from bids_m2gi.science.cbt.training import History
+from bids_m2gi.science.ordering import by_label
 
 if TYPE_CHECKING:
     from bids_m2gi.science.augment.generator import Generator
@@ -79,9 +80,21 @@ class Template:
         """The names of the CBT's rows and columns."""
         return self.model.nodes
 
+    def aligned(self, cohort: Cohort) -> Cohort:
+        """The cohort with the template's order of regions, in each view where it has the same ones or lacks some."""
+        views, regions = dict(cohort.views), dict(cohort.regions)
+        for view, ours in self.regions.items():
+            theirs = regions.get(view, ours)
+            numbered = all(name.isdigit() for name in theirs)  # fewer numbers are another atlas, not missing regions
+            if theirs != ours and set(theirs) <= set(ours) and (len(theirs) == len(ours) or not numbered):
+                places = pd.Index(ours).get_indexer(theirs)
+                views[view] = np.full((len(cohort), len(ours), len(ours)), np.nan, np.float32)
+                views[view][:, places[:, None], places], regions[view] = cohort.views[view], ours
+        return Cohort(cohort.participants, views, regions)
+
     def encode(self, cohort: Cohort) -> np.ndarray:
         """The subjects' CBTs, (subjects, layers, r1, r1). A modality that a subject lacks is the training mean."""
-        return self.model.encode(cohort)
+        return self.model.encode(self.aligned(cohort))
 
     def decode(self, cbts: np.ndarray) -> dict[str, np.ndarray]:
         """Each view, (subjects, r, r), from such CBTs. The weights are not clipped to their kind's range."""
@@ -98,7 +111,7 @@ class Template:
         A training subject is recognised by its networks, and its distance is corrected for its pull on the template.
         """
         rows = np.arange(len(cohort)) if rows is None else rows
-        distances = log_distances(self.model, self.decoded[self.reference], self.optimism, cohort, rows)
+        distances = log_distances(self.model, self.decoded[self.reference], self.optimism, self.aligned(cohort), rows)
         people = cohort.participants.iloc[rows].filter(["participant_id", "group"]).reset_index(drop=True)
         return pd.concat([people, self.norms.table(self.model, distances)], axis=1)
 

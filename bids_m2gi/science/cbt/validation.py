@@ -10,8 +10,8 @@ import pandas as pd
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.science.cbt.evaluation import evaluate, summarise
-from bids_m2gi.science.cbt.fit import by_label
 from bids_m2gi.science.cbt.template import Template, train_template
+from bids_m2gi.science.ordering import by_label
 
 Mapper = Callable[..., Iterable]
 """`map`, or one that spreads the calls over threads."""

@@ -148,7 +148,7 @@ def check_views(views: Sequence[View], cohort: Cohort) -> None:
         if len(given) == len(view.regions):
             ours, theirs = next(pair for pair in zip(view.regions, given, strict=True) if pair[0] != pair[1])
             problem = f"the region '{theirs}' where the template has '{ours}'"
-        raise DataError(f"The view {view.name} has {problem}. Use the same atlas, with its regions in the same order.")
+        raise DataError(f"The view {view.name} has {problem}. Use the same atlas, with the same names for its regions.")
 
 
 class Networks:

@@ -12,6 +12,7 @@ from bids_m2gi.cohort import Kind
 from bids_m2gi.science.graphs.weights import edge_values
 from bids_m2gi.science.inference.model import LinearModel, normal_score
 from bids_m2gi.science.inference.permutation import null_scores, observed_scores
+from bids_m2gi.science.triangle import edges
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ def edge_outcomes(matrices: np.ndarray, kind: Kind) -> np.ndarray:
 
     Correlations become Fisher's z, and counts, which span orders of magnitude, `log(1 + count)`.
     """
-    rows, columns = np.triu_indices(matrices.shape[-1], 1)
-    values = matrices[:, rows, columns]
+    values = edges(matrices)
     return np.log1p(np.maximum(values, 0)) if kind == "count" else edge_values(values, kind)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import stats
 
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.science.inference.edges import false_discovery_rate
 from bids_m2gi.science.inference.model import Design, LinearModel
 
@@ -35,8 +36,8 @@ def qc_fc(edges: np.ndarray, motion: np.ndarray, distance: np.ndarray) -> tuple[
         "n_edges": int(tested.sum()),
         "median_abs_r": float(np.median(np.abs(r[tested]))),
         "median_abs_r_by_chance": float(typical_t / np.sqrt(typical_t**2 + df)),
-        "share_significant": float(np.mean(p < 0.05)),
-        "share_significant_fdr": float(np.mean(false_discovery_rate(p) < 0.05)),
+        "share_significant": float(np.mean(p < ALPHA)),
+        "share_significant_fdr": float(np.mean(false_discovery_rate(p) < ALPHA)),
         "distance_dependence": float(stats.spearmanr(distance[placed], r[placed]).statistic) if varies else np.nan,
     }
 

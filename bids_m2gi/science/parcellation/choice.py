@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr
 
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.science.parcellation.design import METHODS, Design, atlas_label
 
-ALPHA = 0.05
 MARGIN = 0.02  # of a floor's homogeneity: the parcels' shapes alone can move it by about this much
 PLATEAU = 0.9  # of the largest gain
 TIE = 0.02

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bids_m2gi.cohort import EVERYONE
+
 METHODS = ("kmeans", "ward")
-EVERYONE = "all"
 MOST_PARCELS = 200
 
 
@@ -76,12 +77,3 @@ def draw_resamples(cohorts: Mapping[str, list[int]], n_splits: int, seed: int) -
                 parts["equal"] = order[: min(halves)]
             resamples += [Resample(cohort, split, part, sorted(chosen)) for part, chosen in parts.items()]
     return resamples
-
-
-def well_covered(masks: Iterable[np.ndarray], cohorts: Mapping[str, list[int]]) -> np.ndarray:
-    """The voxels that more than half of every cohort has. Any two of them are then shared by someone in each."""
-    counts = dict.fromkeys(cohorts, np.int32(0))
-    members = {cohort: set(positions) for cohort, positions in cohorts.items()}
-    for position, mask in enumerate(masks):
-        counts |= {cohort: counts[cohort] + mask for cohort in cohorts if position in members[cohort]}
-    return np.all([2 * counts[cohort] > len(members[cohort]) for cohort in cohorts], axis=0)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.errors import UsageError
 from bids_m2gi.science.parcellation.agreement import corresponding
 from bids_m2gi.science.parcellation.compute import Compute
-from bids_m2gi.science.parcellation.design import EVERYONE, Design, Resample, named_seed
+from bids_m2gi.science.parcellation.design import Design, Resample, named_seed
 from bids_m2gi.science.parcellation.fisher import fisher_tiles
 from bids_m2gi.science.parcellation.floors import coordinates_atlas, random_atlas
 from bids_m2gi.science.parcellation.gram import Gram

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.dataset.learnt import SUMMARY, image_file, read_arrays, write_arrays, write_versioned
 from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.job import Run
 from bids_m2gi.science.parcellation.compute import computing
-from bids_m2gi.science.parcellation.design import EVERYONE, atlas_label
+from bids_m2gi.science.parcellation.design import atlas_label
 from bids_m2gi.science.parcellation.layout import Layout
 from bids_m2gi.science.parcellation.scoring import score_people
 from bids_m2gi.science.parcellation.tables import Evaluation, evaluate

@@ -11,10 +11,11 @@ from bids_m2gi.dataset.atlases import REGION_COLUMNS, Atlas, AtlasSource, load_a
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.learnt import SETUP, image_file, regions_file, write_arrays, write_versioned
 from bids_m2gi.dataset.masks import seed_mask, target_mask
-from bids_m2gi.dataset.voxel_series import VoxelSeries
+from bids_m2gi.dataset.voxel_series import VoxelSeries, shared_mask
 from bids_m2gi.errors import DataError
 from bids_m2gi.job import Run
-from bids_m2gi.science.parcellation.design import MOST_PARCELS, Design, draw_resamples, well_covered
+from bids_m2gi.science.parcellation.coverage import dropped_warning, well_covered
+from bids_m2gi.science.parcellation.design import MOST_PARCELS, Design, draw_resamples
 from bids_m2gi.science.parcellation.sizes import Footprint
 from bids_m2gi.steps.atlas.publishing import on_grid
 from bids_m2gi.steps.atlas.stored import SETUP_JOB, Setup, voxel_series
@@ -32,20 +33,22 @@ def prepare(
     n_splits: int,
 ) -> None:
     study = run.study
-    wanted = seed_mask(seed, study.grid)
+    wanted, offered = seed_mask(seed, study.grid), target_mask(target, study.grid)
     series = {subject: own for subject in sorted(study.subjects) if (own := voxel_series(study, subject))}
     # If no one has a seed voxel, the mask is at fault, and is refused below.
-    series = {subject: own for subject, own in series.items() if _shared(own)[wanted].any()} or series
+    series = {subject: own for subject, own in series.items() if shared_mask(own)[wanted].any()} or series
     places = {subject: place for place, subject in enumerate(series)}
     cohorts = {name: sorted(places[s] for s in members if s in places) for name, members in study.cohorts.items()}
     cohorts = {name: members for name, members in cohorts.items() if members}
-    covered = well_covered(map(_shared, series.values()), cohorts)
+    covered, kept = well_covered(map(shared_mask, series.values()), cohorts, (wanted, offered))
+    for group in sorted(cohorts.keys() - kept.keys()):
+        run.warn(dropped_warning(group))
     seeds = _write_mask(run, "seed", seed, wanted, covered, least=max(n_parcels))
-    targets = _write_mask(run, "target", target, target_mask(target, study.grid), covered, least=1)
+    targets = _write_mask(run, "target", target, offered, covered, least=1)
     _account(run, series, seeds)
     labels, names, absent = _references(run, references, seeds)
     ks = sorted({*n_parcels, *map(len, names.values())})
-    design = Design(list(series), cohorts, ks, list(n_parcels), draw_resamples(cohorts, n_splits, run.place.seed))
+    design = Design(list(series), kept, ks, list(n_parcels), draw_resamples(kept, n_splits, run.place.seed))
     n_volumes = max(sum(own.n_volumes for own in runs) for runs in series.values())
     footprint = Footprint(int(seeds.sum()), n_volumes, max(ks))
     write_arrays(run.work, SETUP_JOB, labels)
@@ -56,10 +59,6 @@ def prepare(
         f"{targets.sum():,} target voxels ({targets_are}), at {study.settings['resolution']} mm. A voxel was used if "
         "more than half of every cohort had it."
     )
-
-
-def _shared(runs: list[VoxelSeries]) -> np.ndarray:
-    return np.all([own.mask for own in runs], axis=0)
 
 
 def _write_mask(
@@ -86,7 +85,7 @@ def _account(run: Run, series: Mapping[str, list[VoxelSeries]], seeds: np.ndarra
         if subject not in series:
             run.left_out(subject, "it has no seed voxel with data in all of its runs")
         else:
-            lacking = int((seeds & ~_shared(series[subject])).sum())
+            lacking = int((seeds & ~shared_mask(series[subject])).sum())
             run.used([subject], f"lacks {lacking} of the {seeds.sum()} seed voxels" if lacking else "")
 
 

@@ -1,6 +1,7 @@
 """What the tables' columns and the scores mean, and the methods text of the evaluation."""
 
-from bids_m2gi.science.parcellation.choice import ALPHA, MARGIN, PLATEAU
+from bids_m2gi.science.inference import ALPHA
+from bids_m2gi.science.parcellation.choice import MARGIN, PLATEAU
 
 _ATLAS = {
     "atlas": "The atlas. One that ends in Random has random contiguous parcels with the sizes of the one it names.",

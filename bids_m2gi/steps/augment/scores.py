@@ -7,16 +7,15 @@ import pandas as pd
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.dataset.naming import group_file
-from bids_m2gi.dataset.study import Study
 from bids_m2gi.dataset.template_file import ARRAYS
 from bids_m2gi.errors import Skipped
 from bids_m2gi.job import Run
-from bids_m2gi.science.augment.evaluation import evaluate, evaluate_stored, shuffled
+from bids_m2gi.science.augment.evaluation import evaluate, evaluate_stored
 from bids_m2gi.science.augment.scores import TARGETS
 from bids_m2gi.science.cbt.sizes import is_whole_brain
 from bids_m2gi.science.cbt.template import train_template
+from bids_m2gi.science.ordering import shuffled
 from bids_m2gi.steps.template.stored import read_template
-from bids_m2gi.steps.template.subjects import in_order_of
 
 COLUMNS = {
     "view": "The kind of network, or all for a score that uses every view.",
@@ -62,7 +61,7 @@ def _subjects(run: Run, views: list[str], most: int) -> Cohort:
     chosen = everyone.subset(np.sort(shuffled(everyone, np.random.default_rng(run.seed))[:most]))
     run.used(sorted(holders), "not among those scored")
     run.used(chosen.participants["participant_id"])
-    return Study(study.root, replace(study.roster, participants=chosen.participants)).load(views)
+    return study.load(views, chosen.participants["participant_id"])
 
 
 def _report(run: Run, table: pd.DataFrame) -> None:
@@ -89,7 +88,7 @@ def write(run: Run, most: int, refit: bool) -> None:
         recipe = replace(template.recipe, device=run.device if slow else "cpu")
         table = evaluate(cohort, lambda training: train_template(training, recipe), run.seed, slow)
     else:
-        table = evaluate_stored(in_order_of(template, cohort), template, run.seed)
+        table = evaluate_stored(template.aligned(cohort), template, run.seed)
     protocol = PROTOCOLS[("one" if slow else "both") if refit else "stored"].format(n=len(cohort))
     sidecar = {"Sources": [ARRAYS], "Model": template.model.name, "Protocol": protocol, "Seed": run.seed}
     rounded = table.assign(value=[float(f"{value:.5g}") for value in table["value"]])

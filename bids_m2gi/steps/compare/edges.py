@@ -6,12 +6,12 @@ import pandas as pd
 from bids_m2gi.cohort import kind_of
 from bids_m2gi.dataset.naming import group_file, view_entities
 from bids_m2gi.job import Run
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.science.inference.design import Comparison
 from bids_m2gi.science.inference.edges import EdgeTests, compare_edges, edge_outcomes, false_discovery_rate
 from bids_m2gi.science.inference.model import LinearModel
 from bids_m2gi.science.inference.permutation import correct
 from bids_m2gi.steps.compare.tables import (
-    ALPHA,
     CONTRAST,
     ENDS,
     MODEL_COLUMNS,

@@ -1,9 +1,5 @@
 """The groups' graph metrics: described, tested in the primary model, and tested as in the paper."""
 
-import re
-from collections import defaultdict
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
@@ -12,32 +8,26 @@ from bids_m2gi.dataset.naming import group_file, view_entities
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
-from bids_m2gi.science.graphs.metrics import AUC, METRICS
+from bids_m2gi.science.graphs.metrics import METRICS
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.science.inference.design import LOG_MOTION, Comparison, comparison_of
-from bids_m2gi.science.inference.model import EXACT_FIT, LinearModel
+from bids_m2gi.science.inference.model import LinearModel
 from bids_m2gi.science.inference.permutation import is_small, permutation_test
-from bids_m2gi.steps.compare.tables import ALPHA, MODEL_COLUMNS, VIEW, design_sidecar, model_table, permutations_for
+from bids_m2gi.steps.compare.outcomes import LABELS, Outcomes, comparable_outcomes, unequal_sizes
+from bids_m2gi.steps.compare.tables import MODEL_COLUMNS, VIEW, design_sidecar, model_table, permutations_for
 
 PAPER_GLOBAL = ["mean_strength", "global_efficiency", "small_world", "rich_club"]
 PAPER_METRICS = ["strength", "nodal_efficiency", *PAPER_GLOBAL]
 PAPER_NOTE = "the paper's analysis: a two-sample t-test, neither adjusted nor corrected"
-SMALLEST_GRAPH = 0.9
-"""Strength, efficiency and others grow with the nodes. A graph needs this share of the upper quartile's to compare."""
 UNEQUAL_NOTE = "the groups differ in how many regions are n/a, which alone shifts graph metrics"
 FAMILY = (
     "every primary test: all contrasts, metrics and nodes, on the whole-brain atlases and on any atlases learnt from "
     "all subjects, at every k. Global metrics, nodal ones on whole-brain atlases and nodal ones on learnt atlases "
     "have equal shares of the error rate"
 )
-_LABELS = {
-    "view": VIEW,
-    "metric": "The graph metric; see Metrics.",
-    "node": "The region, or n/a for a metric of the whole graph.",
-    "density": "The share of edges kept, or auc for the area under the curve over several densities.",
-}
 _FIRST = ["view", "metric", "node", "contrast", "n", "effect", "t", "p", "p_corrected", "note", "analysis"]
 _COLUMNS = {
-    **_LABELS,
+    **LABELS,
     **MODEL_COLUMNS,
     "p": "Two-sided, not corrected: by permutation if primary, by Student's t in the paper's analysis.",
     "p_corrected": "The p-value corrected for the family-wise error; see Family. n/a in the paper's analysis.",
@@ -53,27 +43,16 @@ _PROPERTY_COLUMNS = {
     "atlas": "The view's atlas.",
     "n_nodes": "The atlas's regions.",
     "metric": "mean_strength is the paper's nodal degree, and global_efficiency its nodal efficiency, over the nodes.",
-    "density": _LABELS["density"],
+    "density": LABELS["density"],
     "n": "The subjects for whom the metric is defined.",
     "mean": "Their mean.",
     "sd": "Their standard deviation.",
 }
 
 
-@dataclass(frozen=True)
-class Outcomes:
-    """Metrics as `(subjects, outcomes)` values, with a row of `_LABELS` for each outcome."""
-
-    labels: pd.DataFrame
-    values: np.ndarray
-
-    def where(self, chosen: pd.Series) -> "Outcomes":
-        return Outcomes(self.labels[chosen], self.values[:, chosen])
-
-
 def describe(run: Run) -> None:
     """What can be said of a study without groups."""
-    _write_properties(run, _comparable(_read(run.study), run.study.subjects)[0])
+    _write_properties(run, comparable_outcomes(run.study)[0])
 
 
 def compare(
@@ -90,10 +69,10 @@ def compare(
         views: Those of the primary analysis.
         paper_views: For each group, the views on which the paper would compare it.
     """
-    outcomes, lacking = _comparable(_read(run.study), run.study.subjects)
+    outcomes, lacking = comparable_outcomes(run.study)
     _write_properties(run, outcomes)
     primary = _primary(run, comparison, outcomes.where(outcomes.labels["view"].isin(views)), n_permutations)
-    if unequal := _unequal_sizes(comparison, outcomes):
+    if unequal := unequal_sizes(comparison, outcomes):
         primary["note"] = primary["note"].mask(primary["view"].isin(unequal) & primary["p"].notna(), UNEQUAL_NOTE)
         run.warn(f"In {listing(unequal)}, {UNEQUAL_NOTE}. Their tests of edges are not affected.")
     paper = [_paper(run.study, comparison.reference, group, outcomes, own) for group, own in paper_views.items() if own]
@@ -116,45 +95,6 @@ def compare(
             "nodal efficiency and the small-world and rich-club indices, on each patient group's own K-means atlases "
             "and on the reference atlases within the seed mask."
         )
-
-
-def _read(study: Study) -> Outcomes:
-    """Every view's metrics at its one density, or else the areas under their curves."""
-    labels, values = [], []
-    for view in sorted(study.views(), key=lambda view: re.sub(r"\d+", lambda k: k[0].zfill(4), view)):
-        table = study.metrics(view).assign(view=view)
-        if (areas := table["density"] == AUC).any():
-            table = table[areas]
-        column = table.groupby(["metric", "node"], sort=False, dropna=False).ngroup().to_numpy()
-        labels.append(table.iloc[np.unique(column, return_index=True)[1]][list(_LABELS)])
-        values.append(np.full((len(study.subjects), column.max() + 1), np.nan))
-        values[-1][pd.Index(study.subjects).get_indexer(table["participant_id"]), column] = table["value"]
-    return Outcomes(pd.concat(labels, ignore_index=True), np.hstack(values))
-
-
-def _sizes(outcomes: Outcomes) -> dict[str, np.ndarray]:
-    """For each view, the number of nodes in each subject's graph; NaN for a subject without one."""
-    strengths = outcomes.labels[outcomes.labels["metric"] == "strength"]
-    counts = {view: np.isfinite(outcomes.values[:, own.index]).sum(axis=1) for view, own in strengths.groupby("view")}
-    return {view: np.where(count > 0, count, np.nan) for view, count in counts.items()}
-
-
-def _comparable(outcomes: Outcomes, subjects: list[str]) -> tuple[Outcomes, dict[str, list[str]]]:
-    """The outcomes without those of graphs that are much smaller than the others, and whose views those are."""
-    values, lacking = outcomes.values.copy(), defaultdict(list)
-    for view, sizes in _sizes(outcomes).items():
-        for row in np.flatnonzero(sizes < SMALLEST_GRAPH * pd.Series(sizes).quantile(0.75)):
-            values[row, outcomes.labels["view"] == view] = np.nan
-            lacking[subjects[row]].append(view)
-    return Outcomes(outcomes.labels, values), lacking
-
-
-def _unequal_sizes(comparison: Comparison, outcomes: Outcomes) -> list[str]:
-    """The views in which the groups' graphs differ in their number of nodes."""
-    sizes = _sizes(outcomes)
-    model = LinearModel(comparison.design, np.column_stack(list(sizes.values()))[comparison.rows])
-    differ = ((model.p < ALPHA) | (model.why == EXACT_FIT)).any(axis=0)
-    return [view for view, differs in zip(sizes, differ, strict=True) if differs]
 
 
 def _summary(values: np.ndarray) -> dict[str, np.ndarray]:

@@ -7,11 +7,12 @@ from scipy.spatial.distance import pdist
 from bids_m2gi.cohort import kind_of
 from bids_m2gi.dataset.naming import group_file, view_entities
 from bids_m2gi.job import Run
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.science.inference.design import MOTION, Comparison, motion_of
 from bids_m2gi.science.inference.edges import edge_outcomes
 from bids_m2gi.science.inference.model import FEWEST_PER_GROUP
 from bids_m2gi.science.inference.motion import FEWEST_FOR_QCFC, motion_difference, qc_fc
-from bids_m2gi.steps.compare.tables import ALPHA, CONTRAST, ENDS, VIEW, edge_names
+from bids_m2gi.steps.compare.tables import CONTRAST, ENDS, VIEW, edge_names
 
 _EDGE_COLUMNS = {
     **ENDS,
@@ -59,9 +60,8 @@ def check(run: Run, views: list[str], compared: Comparison | None) -> None:
 
 def _write_qcfc(run: Run, view: str, motion: np.ndarray) -> dict[str, object]:
     cohort, known = run.study.load([view]), np.isfinite(motion)
-    regions, described = cohort.regions[view], run.study.regions(view)
-    centres = (pd.DataFrame() if described is None else described).reindex(index=regions, columns=["x", "y", "z"])
-    distance = pdist(centres.to_numpy(float))
+    regions = cohort.regions[view]
+    distance = pdist(run.study.centres(view, regions))
     edges = edge_outcomes(cohort.views[view], kind_of(view))[known]
     r, summary = qc_fc(edges, motion[known], distance)
     table = edge_names(regions).assign(r=r, distance=distance)

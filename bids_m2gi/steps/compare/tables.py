@@ -10,7 +10,6 @@ from bids_m2gi.science.inference.design import Comparison
 from bids_m2gi.science.inference.model import LinearModel
 from bids_m2gi.science.inference.permutation import draw_permutations
 
-ALPHA = 0.05
 VIEW = "The kind of network, as <atlas>_<stat>."
 CONTRAST = "A group minus the reference group."
 ENDS = {"node_1": "The edge's first region.", "node_2": "The edge's second region."}

@@ -13,10 +13,11 @@ from bids_m2gi.dataset.naming import group_file, is_mni, stem, view_entities
 from bids_m2gi.report.blocks import Block, Choice, Notice
 from bids_m2gi.report.glass import edges_on_brain
 from bids_m2gi.report.matrices import Matrix, Order, matrices, scale_of, signed_scale
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.steps.averages import average_file
 from bids_m2gi.steps.reports.atlas_pictures import coarse_template
 from bids_m2gi.steps.reports.findings import MAX_GROUPS, Findings, first_views
-from bids_m2gi.steps.reports.shelf import ALPHA, group_of, table, view_name
+from bids_m2gi.steps.reports.shelf import group_of, table, view_name
 
 MAX_EDGES = 150
 MAX_REGIONS = 120
@@ -100,10 +101,8 @@ def _edges(found: Findings, view: str, differs: bool) -> Iterator[Block]:
 
 def _edge_figures(found: Findings, view: str, names: list[str], edges: pd.DataFrame, contrast: str) -> Iterator[Block]:
     """The edges on a brain, where the regions' places are known, and as a matrix."""
-    regions = found.study.regions(view)
-    centres = (pd.DataFrame() if regions is None else regions).reindex(index=names, columns=["x", "y", "z"])
     ends = np.column_stack([pd.Index(names).get_indexer(edges[end]) for end in ("node_1", "node_2")])
-    t, points = edges["t"].to_numpy(), centres.to_numpy(float)
+    t, points = edges["t"].to_numpy(), found.study.centres(view, names)
     name, title = f"cohort-{group_of(contrast)}_{stem(view_entities(view))}", f"{view_name(view)}, {contrast}"
     which = f"The edges that pass the false discovery rate or lie in a significant connected set ({len(edges):,})"
     placed = np.flatnonzero(np.isfinite(points[ends]).all(axis=(1, 2)))[:MAX_EDGES]

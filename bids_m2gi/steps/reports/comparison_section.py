@@ -14,8 +14,9 @@ from bids_m2gi.report.blocks import Block, Choice, Fact, Notice, Text
 from bids_m2gi.report.charts import Panel, dots, spread
 from bids_m2gi.report.drawing import styles
 from bids_m2gi.report.page import counted, number
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.steps.reports.findings import MAX_GROUPS, Findings, evenly
-from bids_m2gi.steps.reports.shelf import ALPHA, group_of, table, view_name, words
+from bids_m2gi.steps.reports.shelf import group_of, table, view_name, words
 
 PAPER_METRICS = {
     "mean_strength": ("Nodal degree", "Mean strength"),

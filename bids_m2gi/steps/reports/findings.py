@@ -13,9 +13,9 @@ import pandas as pd
 from bids_m2gi.cohort import EVERYONE, modality_of
 from bids_m2gi.config import GROUP_STEPS
 from bids_m2gi.dataset.files import read_json
-from bids_m2gi.dataset.matrices import read_stored_matrix
 from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.dataset.records import Record
+from bids_m2gi.dataset.stored import read_stored_matrix
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.errors import listing
 from bids_m2gi.report.blocks import Fact, Notice

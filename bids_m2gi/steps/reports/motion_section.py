@@ -13,8 +13,9 @@ from bids_m2gi.report.blocks import Block, Fact, Notice, Tone
 from bids_m2gi.report.charts import Panel, curves, strips
 from bids_m2gi.report.drawing import styles
 from bids_m2gi.report.page import number
+from bids_m2gi.science.inference import ALPHA
 from bids_m2gi.steps.reports.findings import Findings, first_views
-from bids_m2gi.steps.reports.shelf import ALPHA, table, view_name
+from bids_m2gi.steps.reports.shelf import table, view_name
 
 _GROUPS = {
     "contrast": "Contrast",

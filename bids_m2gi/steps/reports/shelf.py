@@ -12,12 +12,11 @@ import pandas as pd
 from bids_m2gi.dataset.derivative import read_description
 from bids_m2gi.dataset.naming import sidecar_of, stem, view_entities, without
 from bids_m2gi.dataset.records import Record, Records
-from bids_m2gi.dataset.study import read_stored_table
+from bids_m2gi.dataset.stored import read_stored_table
 from bids_m2gi.dataset.subjects import StoredRun
 from bids_m2gi.job import Run
 from bids_m2gi.report.blocks import Figure, Notice, Table
 
-ALPHA = 0.05
 MAX_WARNINGS = 12
 _STATS = {
     "pearsoncorrelation": "Pearson",

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.dataset.matrices import read_series, read_stored_matrix
 from bids_m2gi.dataset.naming import view_entities
 from bids_m2gi.dataset.quality import quality_file
+from bids_m2gi.dataset.stored import read_stored_matrix, read_stored_series
 from bids_m2gi.dataset.subjects import StoredNetwork, StoredRun, SubjectIndex, index_file, read_index
 from bids_m2gi.errors import listing
 from bids_m2gi.job import Run
@@ -132,7 +132,7 @@ def _bands(shelf: Shelf, index: SubjectIndex, stored: StoredRun) -> dict[str, np
         return tissue_bands(shelf, index, stored, _CARPET_ROWS)
     for atlas in dict.fromkeys(view_entities(network.view)["atlas"] for network in index.networks):
         if (file := shelf.root / series_file(stored.source, atlas)).exists():
-            series = read_series(file)[1].T
+            series = read_stored_series(file)[1].T
             return {f"{atlas[:13]}\nparcels": series[:: -(-len(series) // _CARPET_ROWS)]}
     return {}
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.dataset.matrices import read_stored_matrix
 from bids_m2gi.dataset.naming import group_file, stem, view_entities
+from bids_m2gi.dataset.stored import read_stored_matrix
 from bids_m2gi.dataset.subjects import index_file, read_index
 from bids_m2gi.report.blocks import Block, Choice, Fact
 from bids_m2gi.report.charts import Panel, dots

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import pandas as pd
-
 from bids_m2gi.cohort import EVERYONE
 from bids_m2gi.dataset.naming import group_file, stem, view_entities
 from bids_m2gi.report.blocks import Block, Choice, Fact, Heading, Notice
-from bids_m2gi.report.charts import Panel, curves, dots, spread, strips
+from bids_m2gi.report.charts import Panel, curves, dots, spread
 from bids_m2gi.report.drawing import BLUE, ORANGE, styles
 from bids_m2gi.report.matrices import matrices, order_of, scale_of, signed_scale
 from bids_m2gi.report.page import number
 from bids_m2gi.steps.reports.comparison_section import stars
-from bids_m2gi.steps.reports.findings import MAX_GROUPS, Findings, first_views
-from bids_m2gi.steps.reports.shelf import group_of, sentence, table, view_name, words
+from bids_m2gi.steps.reports.findings import Findings, first_views
+from bids_m2gi.steps.reports.shelf import sentence, table, view_name, words
+from bids_m2gi.steps.reports.template_findings import deviations, separating_regions
 
 _CBT = group_file("relmat.tsv", cohort=EVERYONE, stat="cbt")
 _LAYERS = {"Integrated": None, **{name.capitalize(): name for name in ("functional", "morphological", "structural")}}
@@ -25,21 +24,10 @@ _SCORES = {
     "variance_kept": ("Individuality", "Share of variance kept", 0),
     "distance_ratio": ("Centrality", "Distance / geometric median's", 1),
 }
-_REGIONS = {
-    "view": "View",
-    "contrast": "Contrast",
-    "region": "Region",
-    "difference": "Mean difference",
-    "score": "Score",
-    "p": "p",
-    "p_corrected": "Corrected p",
-    "stability": "Stability",
-}
 _NODES = {
     "pooling": "A node stands for a few regions of each view, listed below, and a weight of 1 is a typical edge.",
     "paper": "The nodes and weights are the model's own, and have no unit.",
 }
-_TOP = 10
 _WHOLE = 0.9999
 """An R² above this is that of a view which the CBT holds as it is."""
 
@@ -79,8 +67,8 @@ def blocks(found: Findings) -> Iterator[Block]:
     yield from _training(found)
     yield from _scores(found)
     yield from _ablations(found)
-    yield from _regions(found)
-    yield from _deviations(found, views)
+    yield from separating_regions(found)
+    yield from deviations(found, views)
 
 
 def _cohorts(found: Findings, **entities: object) -> tuple[list[str], dict]:
@@ -192,67 +180,3 @@ def _ablations(found: Findings) -> Iterator[Block]:
     )
     rows = rows.loc[ablations["variant"].unique()].reset_index()
     yield table("Ablations", reading, rows, columns, group_file("template_ablations.tsv"))
-
-
-def _regions(found: Findings) -> Iterator[Block]:
-    regions = found.table("template_regions")
-    if regions is None or (regions := regions.dropna(subset="score")).empty:
-        return
-    yield Heading("What separates the groups")
-    regions = regions.sort_values(["p_corrected", "score"], ascending=[True, False], kind="stable")
-    contrasts = sorted(regions["contrast"].unique())[: MAX_GROUPS - 1]
-    yield Choice(
-        "Contrast", {name: [_region_figure(found, regions[regions["contrast"] == name], name)] for name in contrasts}
-    )
-    reading, files = (
-        "Of all views, strongest first.",
-        [group_file(f"template_{name}.tsv") for name in ("regions", "edges")],
-    )
-    yield table("Regions in which the templates differ", reading, regions, _REGIONS, *files, most=50, folded=True)
-
-
-def _region_figure(found: Findings, regions: pd.DataFrame, contrast: str) -> Block:
-    rows = regions.head(2 * _TOP)
-    atlases = [view_entities(view)["atlas"] or "CBT" for view in rows["view"]]
-    rows = rows.assign(series=rows["view"].map(view_name), at=rows["region"] + " (" + atlases + ")")
-    shown = [
-        Panel(
-            "Evidence",
-            rows.assign(value=rows["score"], mark=stars(rows["p_corrected"])),
-            "RMS z of the region's edges",
-            line=1,
-        ),
-        Panel("Stability", rows.assign(value=rows["stability"]), "Share of folds in the top 10%", empty="No folds"),
-    ]
-    reading = (
-        "The regions whose edges differ most; a score of 1 is chance. Only those with a star (corrected p of at most "
-        "0.05, 0.01 or 0.001) are findings: some regions top the list in any two groups."
-    )
-    name = f"cohort-{group_of(contrast)}_desc-regions"
-    svg = dots(shown, styles(list(rows["series"].unique())), staggered=False)
-    return found.figure(name, svg, f"Regions that separate the groups, {contrast}", reading)
-
-
-def _deviations(found: Findings, views: list[str]) -> Iterator[Block]:
-    file = group_file("deviation.tsv")
-    text = dict.fromkeys(("participant_id", "group"), str)
-    wanted = {*text, "deviation", *views}  # the regions' thousands of columns are not read
-    rows = pd.read_csv(
-        found.root / file, sep="\t", usecols=wanted.__contains__, dtype=text, na_values="n/a", keep_default_na=False
-    )
-    if rows["deviation"].isna().all():
-        return
-    rows["series"] = rows["group"].fillna("no group") if "group" in rows else EVERYONE
-    titles = {"deviation": "All views"} | {view: view_name(view) for view in views if view in rows and len(views) > 1}
-    shown = [Panel(title, rows.assign(value=rows[name]), "Deviation (z)", line=0) for name, title in titles.items()]
-    sidecar = found.sidecar("deviation")
-    reading = (
-        f"Each dot is a subject's distance from the template of {sidecar['ReferenceGroup']}, as a z-score among that "
-        f"cohort ({sidecar['Scored']}); lines are quartiles. Motion and site raise it too. It is not a diagnosis."
-    )
-    yield Heading("Each subject's deviation")
-    yield found.figure("desc-deviation", strips(shown, 2 if len(shown) in (1, 2, 4) else 3), "Deviations", reading)
-    rows = rows.sort_values("deviation", ascending=False, kind="stable")
-    columns = {"participant_id": "Subject", "group": "Group", **titles}
-    reading, links = "As z-scores. The file also has each region's.", found.pages(rows["participant_id"].head(_TOP))
-    yield table("The subjects who deviate most", reading, rows, columns, file, most=_TOP, folded=True, links=links)

@@ -35,7 +35,7 @@ def cuts_through(box: np.ndarray) -> list[list[tuple[int, float]]]:
 
 
 def _series(shelf: Shelf, index: SubjectIndex, stored: StoredRun) -> VoxelSeries:
-    grid = Grid(tuple(index.settings["grid"]["shape"]), np.array(index.settings["grid"]["affine"]))
+    grid = Grid.from_json(index.settings["grid"])
     return VoxelSeries(shelf.root / str(stored.voxels), shelf.root / str(stored.mask), grid)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bids_m2gi.cohort import EVERYONE, Cohort
-from bids_m2gi.errors import DataError
+from bids_m2gi.errors import DataError, listing
 from bids_m2gi.job import Run
 from bids_m2gi.resources import thread_limit
 from bids_m2gi.science.cbt.evaluation import evaluate, summarise
@@ -20,11 +20,21 @@ from bids_m2gi.steps.template.groups import write_differences
 from bids_m2gi.steps.template.outputs import write_deviation, write_subjects, write_table, write_templates
 from bids_m2gi.steps.template.running import fitting
 from bids_m2gi.steps.template.stored import read_template
-from bids_m2gi.steps.template.subjects import in_order_of, load_subjects
 
 
 def _recipe(run: Run, model: str, sampling: str = "kmeans") -> Recipe:
     return Recipe(model, sampling, seed=run.seed_for("template"), device=run.device)
+
+
+def _subjects(run: Run, views: list[str]) -> Cohort:
+    """The subjects who have any of these views. The others, and who lacks what, go on record."""
+    for subject in run.study.subjects:
+        lacking = [view for view in views if subject not in run.study.networks[view]]
+        if len(lacking) == len(views):
+            run.left_out(subject, f"it has none of the template's views ({listing(views)})")
+        else:
+            run.used([subject], f"lacks {listing(lacking)}" if lacking else "")
+    return run.study.load(views, list(run.record.used))
 
 
 def _write_scores(run: Run, template: Template, scores: pd.DataFrame | None) -> None:
@@ -47,7 +57,7 @@ def train(
     notes: Sequence[str] = (),
 ) -> None:
     """Fit the template to everyone, and score it and the subjects' deviations out of fold."""
-    cohort, recipe = load_subjects(run, views), _recipe(run, model, sampling)
+    cohort, recipe = _subjects(run, views), _recipe(run, model, sampling)
     splits = make_folds(cohort, folds, run.seed_for("template folds"))
     with fitting(run, cohort, recipe, len(splits)) as mapper:
         template = train_template(cohort, recipe, reference if reference in cohort.groups else EVERYONE)
@@ -69,7 +79,7 @@ def ablations(run: Run, views: list[str], model: str, folds: int) -> None:
     """Score the paper's six variants of the model, on the same folds as the template."""
     from bids_m2gi.science.cbt.ablations import VARIANTS, ablate
 
-    cohort, recipe = load_subjects(run, views), _recipe(run, model)
+    cohort, recipe = _subjects(run, views), _recipe(run, model)
     splits = make_folds(cohort, folds, run.seed_for("template folds"))
     with fitting(run, cohort, recipe, len(VARIANTS) * len(splits)) as mapper:
         table = ablate(cohort, recipe, splits, mapper)
@@ -83,7 +93,7 @@ def ablations(run: Run, views: list[str], model: str, folds: int) -> None:
 def apply(run: Run, source: Path, description: Path, views: list[str], notes: Sequence[str] = ()) -> None:
     """Give the subjects CBTs and deviations under the template in `source`; `description` is its JSON file."""
     template = read_template(source, run.device)
-    cohort = in_order_of(template, load_subjects(run, views))
+    cohort = template.aligned(_subjects(run, views))
     try:
         check_views([view for view in template.model.views if view.name in views], cohort)
     except DataError as error:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bids_m2gi.cohort import Cohort
-from bids_m2gi.dataset.naming import group_file, subject_file, view_entities
+from bids_m2gi.dataset.naming import group_file, person_file, view_entities
 from bids_m2gi.dataset.template_file import ARRAYS
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.science.cbt.template import Template
@@ -61,7 +61,7 @@ def write_subjects(out: Writer, template: Template, cohort: Cohort) -> None:
             facts = _sidecar(template, "The subject's CBT.", Views=[view.name for view in own])
             for layer, matrix in _with_layers(template, layers.mean(axis=0), layers).items():
                 if layer in wanted:
-                    path = subject_file({"sub": subject.removeprefix("sub-")}, "", "relmat.tsv", stat="cbt", desc=layer)
+                    path = person_file(subject, "relmat.tsv", stat="cbt", desc=layer)
                     out.matrix(path, matrix, nodes, {**facts, "Layer": layer or "integrated"})
 
 

@@ -1,0 +1,89 @@
+"""Reading the tables and matrices that m2gi wrote. Their form is known, so this is quicker than for users' files."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import pandas as pd
+
+from bids_m2gi.dataset.files import read_text, require
+from bids_m2gi.errors import DataError, listing
+
+_FORM: dict[str, Any] = {"sep": "\t", "na_values": ["n/a"], "keep_default_na": False}
+
+
+def _damaged(path: Path) -> DataError:
+    return DataError(f"{path} is damaged or was edited. Delete it, and run the level that made it again.")
+
+
+def read_stored_table(path: Path, text: Iterable[str] = (), **options: Any) -> pd.DataFrame:
+    """The `text` columns are never read as numbers, and only `n/a` is missing."""
+    try:
+        return pd.read_csv(require(path), dtype=dict.fromkeys(text, str), **_FORM, **options)
+    except ValueError:
+        raise _damaged(path) from None
+
+
+def read_stored_tables(files: Mapping[int, Path], kinds: Mapping[str, type]) -> pd.DataFrame:
+    """The leading columns of tables with one header, parsed as one text. `row` holds each file's key."""
+    bodies = [read_text(path).rstrip("\n").partition("\n")[2] for path in files.values()]
+    try:
+        text = io.BytesIO("\n".join(bodies).encode())
+        table = pd.read_csv(text, names=list(kinds), usecols=range(len(kinds)), dtype=dict(kinds), **_FORM)
+        return table.assign(row=np.repeat(list(files), [1 + body.count("\n") for body in bodies]))
+    except ValueError:
+        for row, path in files.items() if len(files) > 1 else ():
+            read_stored_tables({row: path}, kinds)  # names the file
+        raise _damaged(next(iter(files.values()))) from None
+
+
+def _numbers(lines: Iterable[str], width: int, path: Path) -> np.ndarray:
+    """Rows as float32. Parsing them as JSON is several times as fast as any table reader."""
+    text = "],[".join(lines).replace("\t", ",").replace("n/a", "null")
+    try:
+        return np.array(orjson.loads(f"[[{text}]]"), np.float32).reshape(-1, width)
+    except (ValueError, TypeError):
+        raise _damaged(path) from None
+
+
+def _header_and_lines(path: Path) -> tuple[list[str], list[str]]:
+    header, *lines = read_text(path).splitlines() or [""]
+    return next(csv.reader([header], delimiter="\t")), lines
+
+
+def read_stored_series(path: Path) -> tuple[list[str], np.ndarray]:
+    """Region names, and their series (volumes, regions)."""
+    regions, lines = _header_and_lines(path)
+    return regions, _numbers(lines, len(regions), path)
+
+
+def read_stored_matrix(path: Path) -> tuple[list[str], np.ndarray]:
+    """Region names, and their matrix."""
+    header, lines = _header_and_lines(path)
+    if len(lines) != len(header) - 1:
+        raise _damaged(path)
+    return header[1:], _numbers((line.partition("\t")[2] for line in lines), len(lines), path)
+
+
+def read_stack(files: Sequence[Path | None]) -> tuple[list[str], np.ndarray]:
+    """Stored matrices as (files, r, r) over all their regions, matched by name. What a file lacks, or None, is NaN."""
+    places: dict[str, int] = {}
+    stack = np.empty((len(files), 0, 0), np.float32)
+    for row, path in enumerate(files):
+        if path is None:
+            continue
+        regions, matrix = read_stored_matrix(path)
+        if places and 2 * len(places.keys() & regions) < min(len(places), len(regions)):
+            raise DataError(
+                f"{path} names its regions ({listing(regions, 3)}) otherwise than the subjects before it "
+                f"({listing(places, 3)}). Regions are matched by name: name them alike in the input."
+            )
+        order = [places.setdefault(region, len(places)) for region in regions]
+        if grown := len(places) - stack.shape[1]:
+            stack = np.pad(stack, [(0, 0), (0, grown), (0, grown)], constant_values=np.nan)
+        stack[row][... if regions == list(places) else np.ix_(order, order)] = matrix
+    return list(places), stack
