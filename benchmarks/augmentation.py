@@ -14,7 +14,7 @@ from template import real_cohort, show
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.science.augment import scores
-from bids_m2gi.science.augment.evaluation import FEWEST, compare, evaluate, tabulate
+from bids_m2gi.science.augment.evaluation import FEWEST, compare, score_half, tabulate
 from bids_m2gi.science.augment.generator import fit_generator
 from bids_m2gi.science.cbt.template import train_template
 from bids_m2gi.science.connectivity import correlation

@@ -233,7 +233,7 @@ class Running:
     skip_bids_validation: bool = option(
         False, "Do not validate a raw dataset.", aliases=("--skip-bids-validator", "--skip_bids_validator")
     )
-    verbose: bool = option(False, "Log each job, and the traceback of an error.", aliases=("-v",))
+    verbose: bool = option(False, "Log each job with its time, and the traceback of an error.", aliases=("-v",))
 
     @property
     def most_mb(self) -> float:

@@ -10,6 +10,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from bids_m2gi.dataset.records import Record, Records
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import M2giError
@@ -86,13 +88,23 @@ class Run:
         """Writes to the output folder. What an earlier run of the job wrote, and this one does not, is removed."""
         return Writer(self.place.output_dir, self.place.links, partial(self.records.announce, self.record))
 
-    @cached_property
-    def work(self) -> Writer:
-        """Writes files that only later jobs read, to this output folder's part of the work folder."""
-        folder = self.place.work_dir
-        if not folder.is_relative_to(self.place.output_dir):
-            folder /= hashlib.sha256(bytes(self.place.output_dir)).hexdigest()[:12]
-        return Writer(folder, self.place.links, self.out.announce)
+    @property
+    def scratch(self) -> Path:
+        """This output folder's part of the work folder, for large files that a rerun can do without."""
+        return self.place.work_dir / hashlib.sha256(bytes(self.place.output_dir)).hexdigest()[:12]
+
+    def hand_on(self, arrays: Mapping[str, Any]) -> None:
+        """Leave arrays, or a table's columns, beside the job's record, for the jobs after it."""
+        plain: dict[str, Any] = {
+            name: own if isinstance(own, np.ndarray) else np.array(list(own)) for name, own in arrays.items()
+        }
+        with self.out.staged(self.records.arrays_file(self.record.name)) as partial:
+            np.savez_compressed(partial, **plain)
+
+    def handed(self, job: str) -> dict[str, np.ndarray]:
+        """What an earlier job handed on."""
+        with np.load(self.records.arrays_file(job)) as stored:
+            return dict(stored)
 
     @cached_property
     def study(self) -> Study:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 
+from bids_m2gi.api.atlases import Atlases
 from bids_m2gi.cohort import EVERYONE
-from bids_m2gi.config import Parcellation, Parcels
+from bids_m2gi.config import Parcellation
 from bids_m2gi.dataset.atlases import BRODMANN
 from bids_m2gi.dataset.grids import Grid
 from bids_m2gi.dataset.images import read_volume
@@ -27,52 +28,12 @@ from bids_m2gi.science.parcellation.coverage import dropped_warning, well_covere
 from bids_m2gi.science.parcellation.design import MOST_PARCELS, Design, atlas_label, draw_resamples
 from bids_m2gi.science.parcellation.layout import Layout
 from bids_m2gi.science.parcellation.learning import Learner
-from bids_m2gi.science.parcellation.parcels import describe, parcel_names, parcel_series
+from bids_m2gi.science.parcellation.parcels import describe
 from bids_m2gi.science.parcellation.results import Results
 from bids_m2gi.science.parcellation.scoring import score_people
 from bids_m2gi.science.parcellation.series import Series
-from bids_m2gi.science.parcellation.sizes import Footprint
+from bids_m2gi.science.parcellation.sizes import LIBRARIES_MB, Footprint
 from bids_m2gi.science.parcellation.tables import evaluate
-
-
-@dataclass(frozen=True, eq=False)
-class Atlases(Mapping[str, nib.Nifti1Image]):
-    """The learnt atlases as label images, by the command line's labels: `atlases["allKmeans6"]`."""
-
-    images: dict[str, nib.Nifti1Image] = field(repr=False)
-    tables: dict[str, pd.DataFrame] = field(repr=False)
-    """Each atlas's parcels, as in `dseg.tsv`."""
-    scores: pd.DataFrame = field(repr=False)
-    """As `group/atlas_scores.tsv`."""
-    evidence: pd.DataFrame | None = field(repr=False)
-    """As `group/atlas_evidence.tsv`. It needs splits, and so do the stability maps."""
-    stability: dict[str, nib.Nifti1Image] = field(repr=False)
-    recommended: dict[str, dict[str, Any]] = field(repr=False)
-    """For each cohort: `atlas`, `method` and `k`, which may be None, and the `reason`."""
-
-    def __getitem__(self, label: str) -> nib.Nifti1Image:
-        return self.images[label]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.images)
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __repr__(self) -> str:
-        return f"Atlases({', '.join(self)})"
-
-    def image(self, k: int, method: str = "kmeans", cohort: str = EVERYONE) -> nib.Nifti1Image:
-        return self[atlas_label(cohort, method, k)]
-
-    def time_series(self, run: Image, label: str, min_coverage: float = Parcels.min_coverage) -> pd.DataFrame:
-        """A run's mean series (volumes, parcels) on an atlas. Its `.corr()` is the run's matrix."""
-        image, labels = as_image(run, 4), np.asarray(self[label].dataobj)
-        common_grid([self[label], image])
-        rows = np.asarray(image.dataobj)[labels > 0].astype(float)
-        present = np.isfinite(rows).all(axis=1) & (rows != rows[:, :1]).any(axis=1)
-        values, _ = parcel_series(rows, present, labels[labels > 0] - 1, min_coverage)
-        return pd.DataFrame(values, columns=parcel_names(values.shape[1]))
 
 
 def parcellate(
@@ -104,7 +65,7 @@ def parcellate(
         split_targets: as `--split-targets`.
         mni: whether the images lie in MNI152 space, so that the parcels' Brodmann areas can be given.
 
-    The masks' voxels of each run are kept in the temporary folder meanwhile, and one run at a time in memory.
+    The masks' voxels of each run are kept in the temporary folder meanwhile, not in memory.
     """
     subjects = [[as_image(run, 4) for run in _listed(own)] for own in _listed(series)]
     ks = _checked(subjects, n_parcels, spatial_weight, n_splits, split_targets, seed)
@@ -115,7 +76,7 @@ def parcellate(
     mem_mb = _checked_memory(footprint, mem_mb or available_mb())
     threads = footprint.threads_within(mem_mb, nprocs or available_cpus())
     with tempfile.TemporaryDirectory(prefix="m2gi-") as folder, computing(choose_device(device), threads) as compute:
-        stored = [[store_series(run, seeds | targets, grid, Path(folder)) for run in own] for own in subjects]
+        stored = _store(subjects, seeds | targets, grid, Path(folder), threads, mem_mb)
         seeds, targets, cohorts = _covered(stored, cohorts, seeds, targets, max(ks))
         layout, resamples = Layout(seeds, grid.affine), draw_resamples(cohorts, n_splits, seed)
         design = Design([str(i) for i in range(len(subjects))], cohorts, ks, ks, resamples)
@@ -163,6 +124,15 @@ def _cohorts(groups: Sequence[str] | None, n_subjects: int) -> dict[str, list[in
         raise UsageError(f"groups must name a group, other than '{EVERYONE}', for each of the {n_subjects} subjects.")
     cohorts = {name: [i for i, own in enumerate(names) if own == name] for name in sorted(set(filter(None, names)))}
     return cohorts | {EVERYONE: list(range(n_subjects))}
+
+
+def _store(
+    subjects: list[list[Any]], mask: np.ndarray, grid: Grid, folder: Path, threads: int, mem_mb: int
+) -> list[list[VoxelSeries]]:
+    """Read as many runs at once as the threads and the memory allow. Each is held about three times over."""
+    run_mb = 12 * mask.sum() * max(run.shape[3] for own in subjects for run in own) / 2**20
+    with ThreadPoolExecutor(int(np.clip((mem_mb - LIBRARIES_MB) // (run_mb + 1), 1, threads))) as pool:
+        return list(pool.map(lambda own: [store_series(run, mask, grid, folder) for run in own], subjects))
 
 
 def _covered(

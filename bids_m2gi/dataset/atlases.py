@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.dataset.files import nilearn_file
+from bids_m2gi.dataset.files import nilearn_file, require
 from bids_m2gi.dataset.grids import Grid, Volume
 from bids_m2gi.dataset.images import read_volume
 from bids_m2gi.dataset.matrices import check_size
@@ -143,6 +144,12 @@ def _regions(source: AtlasSource, values: np.ndarray) -> pd.DataFrame:
 
 
 def load_atlas(source: AtlasSource) -> Atlas:
+    """A process reads each atlas once for all its subjects, unless the files change. Do not alter it."""
+    return _load(source, tuple(require(file).stat().st_mtime_ns for file in (source.image, source.table) if file))
+
+
+@lru_cache(maxsize=8)
+def _load(source: AtlasSource, changed: tuple[int, ...]) -> Atlas:
     if source.image is None:
         return Atlas(source.label, _spheres(source.label))
     volume = read_volume(source.image, source.volume)

@@ -90,15 +90,25 @@ def ras_grid(image: Any) -> Grid:
     return Grid(tuple(shape.tolist()), image.affine @ nib.orientations.inv_ornt_aff(turn, image.shape[:3]))
 
 
+def storage_places(shape: tuple[int, ...]) -> np.ndarray:
+    """Each voxel's place in a volume as NIfTI stores it."""
+    return np.arange(math.prod(shape)).reshape(shape, order="F")
+
+
 def read_voxels(path: Path, mask: np.ndarray, volumes: np.ndarray) -> np.ndarray:
-    """These volumes of a run, as (volumes, voxels) float32. The file is read once, a volume at a time.
+    """These volumes of a run, as (volumes, voxels) float32.
 
     `mask` lies on the image's `ras_grid` and the voxels come in its C order, whichever way the file is oriented.
     """
     image = open_bold(path)
+    places = nib.apply_orientation(storage_places(image.shape[:3]), nib.io_orientation(image.affine))
+    return read_places(path, places[mask], volumes)
+
+
+def read_places(path: Path, places: np.ndarray, volumes: np.ndarray) -> np.ndarray:
+    """These volumes at these `storage_places`, as float32. The file is read once, a volume at a time."""
+    image = open_bold(path)
     stored, shape = image.dataobj, image.shape[:3]
-    places = np.arange(math.prod(shape)).reshape(shape, order="F")
-    places = nib.apply_orientation(places, nib.io_orientation(image.affine))[mask]
     rows = {int(volume): row for row, volume in enumerate(volumes)}
     series = np.empty((len(rows), len(places)), np.float32)
     buffer = np.empty(math.prod(shape), stored.dtype)

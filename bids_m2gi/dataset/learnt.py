@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bids_m2gi.cohort import EVERYONE
-from bids_m2gi.dataset.files import read_json, require
+from bids_m2gi.dataset.files import read_json
 from bids_m2gi.dataset.naming import group_file, template_file
 from bids_m2gi.dataset.records import Records
 from bids_m2gi.dataset.study import Study
@@ -30,27 +28,12 @@ def regions_file(study: Study, label: str, is_reference: bool) -> Path:
     return group_file("regions.tsv", atlas=label) if is_reference else image_file(study, "dseg.tsv", atlas=label)
 
 
-def write_arrays(work: Writer, job: str, arrays: Mapping[str, Any]) -> None:
-    """Leave a job's arrays in the work folder, for the jobs after it."""
-    with work.staged(f"{job}.npz") as partial:
-        np.savez_compressed(partial, format_version=FORMAT_VERSION, **arrays)
-
-
-def read_arrays(work: Writer, job: str) -> dict[str, np.ndarray]:
-    path = require(work.root / f"{job}.npz")
-    with np.load(path) as stored:
-        return _checked(dict(stored), path)
-
-
 def write_versioned(out: Writer, file: Path, content: Mapping[str, Any]) -> None:
     out.json(file, {"format_version": FORMAT_VERSION, **content})
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    return _checked(read_json(path), path)
-
-
-def _checked(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    content = read_json(path)
     if (version := content.pop("format_version", None)) != FORMAT_VERSION:
         raise DataError(f"{path} has format {version}, and this m2gi reads {FORMAT_VERSION}. Run the step atlas again.")
     return content

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import nibabel as nib
 import numpy as np
 from nibabel.spatialimages import SpatialImage
 
 from bids_m2gi.dataset.grids import Grid, Volume
-from bids_m2gi.dataset.images import grid_of, open_image
+from bids_m2gi.dataset.images import grid_of, open_image, read_places, storage_places
 from bids_m2gi.dataset.voxel_series import VoxelSeries
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError, UsageError
@@ -54,15 +55,23 @@ def as_mask(given: Image | np.ndarray, grid: Grid, name: str) -> np.ndarray:
     return Volume(np.asarray(image.dataobj).reshape(image.shape[:3]) > 0, grid_of(image)).on(grid)
 
 
+def masked_series(image: Any, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A run's float32 series (voxels of the mask, volumes), and which of them are finite and vary."""
+    file = str(image.dataobj.file_like) if nib.is_proxy(image.dataobj) else ""
+    if file.endswith((".nii", ".nii.gz")):
+        rows = read_places(Path(file), storage_places(mask.shape)[mask], np.arange(image.shape[3])).T
+    else:
+        rows = np.asarray(image.dataobj)[mask].astype(np.float32, copy=False)
+    return rows, np.isfinite(rows).all(axis=1) & (rows != rows[:, :1]).any(axis=1)
+
+
 def store_series(image: Any, wanted: np.ndarray, grid: Grid, folder: Path) -> VoxelSeries:
     """Write those of a run's wanted voxels that are finite and vary, as the participant level stores its own."""
-    rows = np.asarray(image.dataobj)[wanted].astype(np.float32)
-    usable = np.isfinite(rows).all(axis=1) & (rows != rows[:, :1]).any(axis=1)
+    rows, usable = masked_series(image, wanted)
     if not usable.any():
         raise DataError(f"{_name(image)} has no voxel in the masks that varies. Check that the masks lie in its space.")
     mask = wanted.copy()
     mask[wanted] = usable
     out, name = Writer(folder), secrets.token_hex(8)
-    return VoxelSeries(
-        out.array(f"{name}.npy", rows[usable], None), out.image(f"{name}.nii.gz", mask, grid, None), grid
-    )
+    series = out.array(f"{name}.npy", np.ascontiguousarray(rows[usable]), None)
+    return VoxelSeries(series, out.image(f"{name}.nii.gz", mask, grid, None), grid)

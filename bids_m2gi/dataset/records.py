@@ -54,6 +54,9 @@ class Records:
     def _file(self, name: str, ending: str = ".json") -> Path:
         return self.root / "logs" / "jobs" / (name + ending)
 
+    def arrays_file(self, name: str) -> Path:
+        return self._file(name, ".npz")
+
     def get(self, name: str) -> Record | None:
         """A job's record. One that is absent or unreadable only means that the job must run."""
         with suppress(FileNotFoundError, orjson.JSONDecodeError, TypeError):
@@ -108,7 +111,7 @@ class Records:
 
     def announce(self, record: Record, path: Path) -> None:
         """Note a file before it is written, so that it is known even if the job is killed."""
-        file = (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+        file = path.relative_to(self.root).as_posix()
         journal = self._file(record.name, ".begun")
         if not record.files:
             journal.parent.mkdir(parents=True, exist_ok=True)

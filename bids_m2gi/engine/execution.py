@@ -1,6 +1,7 @@
 """Running one job and recording it, unless its record shows that it would only write again what is there."""
 
 import hashlib
+import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ def execute(job: Job, place: Workplace, threads: int, mem_mb: int) -> None:
     """Run a job unless it is fresh, and store its record. A step's failure goes in the record, and is not raised."""
     if is_fresh(job, place):
         return
-    record, earlier = _expected(job, place)
+    started, (record, earlier) = time.perf_counter(), _expected(job, place)
     failed = [other for other in earlier if other.state == "failed"]
     if failed and not job.regardless:
         record.message = failed[0].message  # with status 0: it has been reported
@@ -82,3 +83,4 @@ def execute(job: Job, place: Workplace, threads: int, mem_mb: int) -> None:
             log.exception("%s met a fault in m2gi. Please report it, with these lines:", job.name)
             record.message, record.status = f"{type(error).__name__}: {error}", 1
     Records(place.output_dir).finish(record)
+    log.debug("%s took %.2f s.", job.name, time.perf_counter() - started)

@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
@@ -82,6 +82,12 @@ class _Pool(plugins.MultiProcPlugin):
 
     def _async_callback(self, future: Any) -> None:
         """Results are taken from the futures."""
+
+    def _send_procs_to_workers(self, updatehash: bool = False, graph: Any = None) -> None:
+        """Then wait until a job ends, so that nothing is polled."""
+        gc.freeze()  # MultiProc collects garbage before each job, which would walk every object each time
+        super()._send_procs_to_workers(updatehash, graph)
+        wait([self._task_obj[task] for task, _ in self.pending_tasks], return_when=FIRST_COMPLETED)
 
     def _get_result(self, taskid: int) -> Any:
         future = self._task_obj[taskid]
@@ -196,7 +202,7 @@ class Scheduler(ExitStack):
             raise WriteError(f"{self.place.work_dir} cannot be written: {error.strerror}. Choose another -w.") from None
         workflow = Workflow("m2gi", base_dir=scratch.name)
         workflow.config["execution"] = {
-            "poll_sleep_duration": min(0.02 + len(jobs) / 20_000, 1) if self.is_local else 1,
+            "poll_sleep_duration": 0 if self.is_local else 1,
             "crashdump_dir": str(self.place.work_dir),
             "crashfile_format": "txt",
             "create_report": False,
@@ -213,7 +219,6 @@ class Scheduler(ExitStack):
                 if earlier in by_name
             ]
         )
-        gc.freeze()  # MultiProc collects garbage before each job, which would walk every imported object
         with scratch:
             try:
                 workflow.run(plugin)

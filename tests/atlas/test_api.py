@@ -51,6 +51,19 @@ def test_paths_flipped_masks_groups_and_several_runs(tmp_path):
     np.testing.assert_allclose(found.time_series(runs[1], "AKmeans3")["parcel2"], expected)
 
 
+def test_a_scaled_and_flipped_file_gives_what_nibabel_reads_and_a_cut_one_is_named(tmp_path):
+    flip, file = [[0, -1], [1, 1], [2, 1]], tmp_path / "run.nii.gz"
+    nib.save(SMALL.image(0).as_reoriented(flip), file, dtype=np.int16)
+    loaded = nib.Nifti1Image(nib.load(file).get_fdata(), nib.load(file).affine)
+    masks = SMALL.seeds[::-1], SMALL.targets[::-1]
+    ours, theirs = (bids_m2gi.parcellate(run, *masks, 3, nprocs=1) for run in (file, loaded))
+    assert np.array_equal(ours["allWard3"].dataobj, theirs["allWard3"].dataobj)
+    np.testing.assert_allclose(ours.time_series(file, "allWard3"), ours.time_series(loaded, "allWard3"), atol=1e-5)
+    file.write_bytes(file.read_bytes()[:9999])
+    with pytest.raises(DataError, match=r"run\.nii\.gz is damaged"):
+        bids_m2gi.parcellate(file, *masks, 3)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [

@@ -145,7 +145,7 @@ def test_jobs_that_share_the_targets_threads_and_little_memory_change_no_byte(m2
     monkeypatch.setattr("bids_m2gi.science.parcellation.sizes.Footprint.averages_within", lambda *_: 1)
     monkeypatch.setattr(plan, "_has_one_card", lambda config: True)
     assert m2gi(source, spread, *options, "--plugin", plugin, "--nprocs", 2) == 0
-    assert len(list(spread.glob("logs/jobs/group/atlas/part-*"))) > 1 and not list(spread.glob(".work/gram-*"))
+    assert len(list(spread.glob("logs/jobs/group/atlas/part-*"))) > 1 and not list(spread.glob(".work/*/gram-*"))
     assert digests(spread) == digests(local)
 
 

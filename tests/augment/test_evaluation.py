@@ -11,11 +11,15 @@ from torch_geometric.data import Batch
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.errors import UsageError
-from bids_m2gi.science.augment.evaluation import evaluate, evaluate_stored
+from bids_m2gi.science.augment.evaluation import score_half, score_stored, tabulate
 from bids_m2gi.science.augment.utility import utility
 from bids_m2gi.science.cbt.template import train_template
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_graph_network.py"
+
+
+def evaluate(cohort, fit):
+    return tabulate([*score_half(cohort, fit, 0), *score_half(cohort, fit, 1)])
 
 
 def values(table):
@@ -33,6 +37,7 @@ def test_each_generator_sees_one_half_and_a_copying_one_fails():
     assert [len(people) for people in seen] == [33, 20, 20, 20] * 2 and not seen[0] & seen[4]
     assert seen[1] < seen[0] and seen[5] < seen[4]
     assert found[COARSE, "synthetic", "passed"] == 0 and found[COARSE, "synthetic", "novelty"] < 1e-3
+    assert found[COARSE, "real", "variance"] == pytest.approx(1)
     assert found[COARSE, "real", "novelty"] == pytest.approx(1, abs=0.1)
     assert found["all", "real", "utility_full"] == pytest.approx(found["all", "synthetic", "utility_full"])
 
@@ -47,7 +52,7 @@ def test_a_small_cohort_with_gaps_gets_reasons_and_no_guesses():
 
 
 def test_a_stored_generator_is_scored_without_its_training_subjects():
-    found = values(evaluate_stored(simulate(15, seed=1, views=[COARSE]), train_template(simulate(15))))
+    found = values(tabulate(score_stored(simulate(15, seed=1, views=[COARSE]), train_template(simulate(15)))))
     assert found[COARSE, "synthetic", "coverage"] > 0.8 and np.isnan(found[COARSE, "synthetic", "novelty"])
 
 

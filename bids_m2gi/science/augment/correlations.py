@@ -85,8 +85,9 @@ class Correlations(Form):
         weights = np.tanh(coordinates)
         ascending = all_weights(target.profile["weights"], len(weights))
         strengths = by_rank(from_edges(weights, self.size).sum(axis=1), np.sort(target.profile["strengths"]))
-        spectrum = np.sort(target.profile["eigenvalues"]).astype(np.float64)
-        for step in [1.0] + [OVERSHOOT] * (PASSES - 1):
+        spectrum = np.sort(target.profile["eigenvalues"])
+        for turn in range(PASSES):
+            step, precision = OVERSHOOT if turn else 1.0, np.float64 if turn == PASSES - 1 else np.float32
             weights = target.mean + (weights - target.mean) * gain(weights, target) ** step
             weights += step * (by_rank(weights, ascending) - weights)
             matrix = from_edges(weights, self.size, 1.0)
@@ -94,6 +95,6 @@ class Correlations(Form):
             matrix += shift[:, None] + (shift - shift.mean())
             np.fill_diagonal(matrix, 1)
             vectors = eigh(self._definite(matrix).astype(np.float32), driver="evd", check_finite=False)[1]
-            matrix = self._definite(networks.unit_diagonal(networks.with_spectrum(vectors, spectrum)))
+            matrix = self._definite(networks.unit_diagonal(networks.with_spectrum(vectors, spectrum.astype(precision))))
             weights = edges(matrix)
         return matrix

@@ -27,6 +27,7 @@ FEWEST = {
     "auc": 20,
 }
 """The held-out subjects that each score needs."""
+RATIOS = ("variance", "novelty")
 FEWEST_FOR_AGREEMENT = 10
 FEWEST_IN_GROUP = 5
 """Utility is measured on the groups that have this many subjects in each half."""
@@ -157,32 +158,35 @@ def _verdict(rows: pd.DataFrame) -> Score:
     return Score(rows["view"].iloc[0], rows["source"].iloc[0], "passed", scores.verdict(values), rows["n"].min(), note)
 
 
+def _mean(metric: str, values: list[float]) -> float:
+    """Ratios get the geometric mean: the plain one of x and 1/x exceeds 1 wherever the halves differ by chance."""
+    return float(np.prod(values) ** (1 / len(values)) if metric in RATIOS else np.mean(values))
+
+
 def tabulate(found: Iterable[Score]) -> pd.DataFrame:
     """Each score's mean over the halves, unknown if any half's is, and each source's verdict in each view."""
     grouped = pd.DataFrame(list(found)).groupby(KEYS, sort=False)
-    table = grouped.agg(value=("value", lambda values: values.to_numpy().mean()), n=("n", "min"), note=("note", "max"))
-    table = table.reset_index()
+    table = grouped.agg(value=("value", list), n=("n", "min"), note=("note", "max")).reset_index()
+    table["value"] = list(map(_mean, table["metric"], table["value"]))
     own = table[table["metric"].isin(FEWEST)]
     verdicts = pd.DataFrame([_verdict(rows) for _, rows in own.groupby(["view", "source"], sort=False)])
     judged = pd.concat([own, verdicts]).sort_values(["view", "source"], kind="stable")
     return pd.concat([judged, table.drop(own.index)], ignore_index=True)
 
 
-def evaluate(cohort: Cohort, fit: Fit, seed: int = 0, slow: bool = False) -> pd.DataFrame:
-    """The scores of the generator that `fit` makes, with each half held out in turn; if fitting is `slow`, just one."""
-    rng = np.random.default_rng(seed)
-    halves = [cohort.subset(rows) for rows in np.array_split(shuffled(cohort, rng), 2)]
-    found: list[Score] = []
-    for training, held_out in [halves] if slow else [halves, halves[::-1]]:
-        synthetic = fit(training).sample(len(held_out), seed=_seed(rng))
-        found += _realism(synthetic, held_out, training, rng)
-        found += _utility(None if slow else fit, synthetic, held_out, training, rng)
-    return tabulate(found)
+def score_half(cohort: Cohort, fit: Fit, half: int, seed: int = 0, slow: bool = False) -> list[Score]:
+    """Fit a generator to the first (0) or the second (1) half, and score it on the other. If `slow`, fit only once."""
+    halves = np.array_split(shuffled(cohort, np.random.default_rng(seed)), 2)
+    training, held_out = cohort.subset(halves[half]), cohort.subset(halves[1 - half])
+    rng = np.random.default_rng([seed, 1 + half])
+    synthetic = fit(training).sample(len(held_out), seed=_seed(rng))
+    realism = _realism(synthetic, held_out, training, rng)
+    return [*realism, *_utility(None if slow else fit, synthetic, held_out, training, rng)]
 
 
-def evaluate_stored(cohort: Cohort, template: Samples, seed: int = 0) -> pd.DataFrame:
+def score_stored(cohort: Cohort, template: Samples, seed: int = 0) -> list[Score]:
     """The scores that need no training subjects, for a generator that was fitted to other subjects than these."""
     rng = np.random.default_rng(seed)
     drawn = template.sample(len(cohort), seed=_seed(rng))
     shared = Cohort(drawn.participants, {view: drawn.views[view] for view in cohort.views}, drawn.regions)
-    return tabulate(_realism(shared, cohort.subset(shuffled(cohort, rng)), None, rng))
+    return list(_realism(shared, cohort.subset(shuffled(cohort, rng)), None, rng))

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 from scipy.special import rel_entr
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.metrics.pairwise import euclidean_distances, nan_euclidean_distances
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 from bids_m2gi.cohort import Kind
 from bids_m2gi.science.augment.networks import is_valid, restrict
@@ -31,9 +34,9 @@ FOLDS = 5
 
 def distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The Euclidean distances, (m, n), between two stacks of networks, over the edges that both of a pair have."""
-    from sklearn.metrics.pairwise import nan_euclidean_distances
-
-    return nan_euclidean_distances(edges(first).astype(float), edges(second).astype(float), copy=False)
+    rows = [edges(stack).astype(float) for stack in (first, second)]
+    complete = all(np.isfinite(own.sum()) for own in rows)
+    return euclidean_distances(*rows) if complete else nan_euclidean_distances(*rows, copy=False)
 
 
 def mean_distance(generated: np.ndarray, real: np.ndarray) -> float:
@@ -92,9 +95,6 @@ def features(matrix: np.ndarray) -> np.ndarray:
 
 def classifier_auc(generated: np.ndarray, real: np.ndarray, seed: int = 0) -> float:
     """The AUC of cross-validated extra trees that tell generated networks from real ones. Chance is 0.5."""
-    from sklearn.ensemble import ExtraTreesClassifier
-    from sklearn.model_selection import StratifiedKFold, cross_val_score
-
     rows = np.array([features(matrix) for part in (generated, real) for matrix in part])
     labels = np.repeat([1, 0], [len(generated), len(real)])
     folds = StratifiedKFold(FOLDS, shuffle=True, random_state=seed)

@@ -1,6 +1,7 @@
 """Which voxels the atlases can have, where people's fields of view differ."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def well_covered(
     members = {cohort: set(positions) for cohort, positions in cohorts.items()}
     for position, mask in enumerate(masks):
         counts |= {cohort: counts[cohort] + mask for cohort in cohorts if position in members[cohort]}
-    has = {cohort: 2 * counts[cohort] > len(own) for cohort, own in members.items()}
+    has: dict[str, Any] = {cohort: 2 * counts[cohort] > len(own) for cohort, own in members.items()}
     deciding = [cohort for cohort, own in members.items() if cohort == EVERYONE or len(own) >= FEWEST_TO_DECIDE]
     offered = [np.all([mask, *(has[cohort] for cohort in deciding)], axis=0) for mask in wanted]
     kept = {

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bids_m2gi.cohort import EVERYONE
-from bids_m2gi.dataset.learnt import SUMMARY, image_file, read_arrays, write_arrays, write_versioned
+from bids_m2gi.dataset.learnt import SUMMARY, image_file, write_versioned
 from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.job import Run
 from bids_m2gi.science.parcellation.compute import computing
@@ -22,17 +22,17 @@ from bids_m2gi.steps.atlas.stored import Setup, people, read_results, read_setup
 
 def score(run: Run, positions: Sequence[int], halves: Sequence[str]) -> None:
     study, design = run.study, read_setup(run.study.root).design
-    results, seeds = read_results(run.work, design, halves), np.flatnonzero(used_mask(study, "seed"))
+    results, seeds = read_results(run, design, halves), np.flatnonzero(used_mask(study, "seed"))
     with computing(run.device) as compute:
         table = score_people(people(study, design), positions, seeds, results, compute)
-    write_arrays(run.work, run.record.name, {name: np.array(column.tolist()) for name, column in table.items()})
+    run.hand_on(table)
 
 
 def summarise(run: Run, halves: Sequence[str], scores: Sequence[str]) -> None:
     study, setup = run.study, read_setup(run.study.root)
     layout = Layout(used_mask(study, "seed"), study.grid.affine)
-    subjects = pd.concat((pd.DataFrame(read_arrays(run.work, job)) for job in scores), ignore_index=True)
-    found = evaluate(read_results(run.work, setup.design, halves), layout, subjects, setup.absent)
+    subjects = pd.concat((pd.DataFrame(run.handed(job)) for job in scores), ignore_index=True)
+    found = evaluate(read_results(run, setup.design, halves), layout, subjects, setup.absent)
     _write(run, "atlas_scores.tsv", found.scores, wording.SCORES, Metrics=wording.METRICS)
     _write(run, "atlas_subject_scores.tsv", subjects, wording.SUBJECT_SCORES)
     if found.evidence is not None:

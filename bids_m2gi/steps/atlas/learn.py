@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bids_m2gi.dataset.learnt import image_file, write_arrays
+from bids_m2gi.dataset.learnt import image_file
 from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.job import Run
@@ -31,7 +31,7 @@ def _learner(run: Run, spatial_weight: float = 0.0) -> Iterator[Learner]:
 
 def _part_file(run: Run, fingerprint: str, cohort: str) -> Path:
     """These files are large, so they are deleted once added up, and no job's record lists them."""
-    return run.work.root / f"gram-{fingerprint[:16]}-{cohort}.npy"
+    return run.scratch / f"gram-{fingerprint[:16]}-{cohort}.npy"
 
 
 def part(run: Run, start: int, stop: int) -> None:
@@ -54,7 +54,7 @@ def cohorts(run: Run, spatial_weight: float, save_matrix: bool, parts: Sequence[
             grams = learner.cohort_grams(keep=_matrix_writer(run, learner, open_files) if save_matrix else None)
         published = learner.published(grams)
         write_atlases(run, learner.design, published, learner.layout, spatial_weight)
-    write_arrays(run.work, run.record.name, asdict(published))
+    run.hand_on(asdict(published))
     for file in (file for own in files.values() for file in own):
         file.unlink(missing_ok=True)
     run.methods(
@@ -99,7 +99,7 @@ def resamples(run: Run, names: Sequence[str], spatial_weight: float, n_targets: 
         targets, scales = learner.split_targets(n_targets)
         found = zip(chosen, learner.resampled(chosen, targets, scales), strict=True)
         arrays = {sample.name: np.stack([own.labels, own.random]) for sample, own in found}
-    write_arrays(run.work, run.record.name, arrays)
+    run.hand_on(arrays)
     used = "all targets" if len(targets) == learner.target_mask.sum() else f"an even sample of {len(targets):,} targets"
     run.methods(
         f"Each cohort was split at random into halves {max(sample.split for sample in learner.design.resamples)} "

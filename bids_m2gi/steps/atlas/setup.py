@@ -9,7 +9,7 @@ import pandas as pd
 
 from bids_m2gi.dataset.atlases import REGION_COLUMNS, Atlas, AtlasSource, load_atlas
 from bids_m2gi.dataset.grids import Grid
-from bids_m2gi.dataset.learnt import SETUP, image_file, regions_file, write_arrays, write_versioned
+from bids_m2gi.dataset.learnt import SETUP, image_file, regions_file, write_versioned
 from bids_m2gi.dataset.masks import seed_mask, target_mask
 from bids_m2gi.dataset.voxel_series import VoxelSeries, shared_mask
 from bids_m2gi.errors import DataError
@@ -18,7 +18,7 @@ from bids_m2gi.science.parcellation.coverage import dropped_warning, well_covere
 from bids_m2gi.science.parcellation.design import MOST_PARCELS, Design, draw_resamples
 from bids_m2gi.science.parcellation.sizes import Footprint
 from bids_m2gi.steps.atlas.publishing import on_grid
-from bids_m2gi.steps.atlas.stored import SETUP_JOB, Setup, voxel_series
+from bids_m2gi.steps.atlas.stored import Setup, voxel_series
 
 SMALLEST_PART = 270  # mm³: half of a reference sphere
 _DEFAULTS = {"seed": "Brodmann areas 17, 18 and 19", "target": "the template's grey matter"}
@@ -51,7 +51,7 @@ def prepare(
     design = Design(list(series), kept, ks, list(n_parcels), draw_resamples(kept, n_splits, run.place.seed))
     n_volumes = max(sum(own.n_volumes for own in runs) for runs in series.values())
     footprint = Footprint(int(seeds.sum()), n_volumes, max(ks))
-    write_arrays(run.work, SETUP_JOB, labels)
+    run.hand_on(labels)
     write_versioned(run.out, SETUP, asdict(Setup(design, footprint, int(targets.sum()), names, absent)))
     seeds_are, targets_are = seed.name if seed else _DEFAULTS["seed"], target.name if target else _DEFAULTS["target"]
     run.methods(

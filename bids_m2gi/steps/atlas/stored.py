@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from bids_m2gi.dataset.images import read_mask
-from bids_m2gi.dataset.learnt import SETUP, image_file, read_arrays, read_versioned
+from bids_m2gi.dataset.learnt import SETUP, image_file, read_versioned
 from bids_m2gi.dataset.study import Study
 from bids_m2gi.dataset.voxel_series import VoxelSeries
-from bids_m2gi.dataset.writing import Writer
+from bids_m2gi.job import Run
 from bids_m2gi.science.parcellation.design import Design, Resample
 from bids_m2gi.science.parcellation.results import Published, Resampled, Results
 from bids_m2gi.science.parcellation.series import Person, Series
@@ -38,10 +38,10 @@ def read_setup(root: Path) -> Setup:
     return Setup(Design(**design), Footprint(**content.pop("footprint")), **content)
 
 
-def read_results(work: Writer, design: Design, halves: Iterable[str] = ()) -> Results:
+def read_results(run: Run, design: Design, halves: Iterable[str] = ()) -> Results:
     """The published and the reference atlases, and the resampled ones of the jobs `halves`."""
-    resampled = {name: Resampled(*both) for job in halves for name, both in read_arrays(work, job).items()}
-    return Results(design, Published(**read_arrays(work, COHORTS_JOB)), resampled, read_arrays(work, SETUP_JOB))
+    resampled = {name: Resampled(*both) for job in halves for name, both in run.handed(job).items()}
+    return Results(design, Published(**run.handed(COHORTS_JOB)), resampled, run.handed(SETUP_JOB))
 
 
 def used_mask(study: Study, label: str) -> np.ndarray:

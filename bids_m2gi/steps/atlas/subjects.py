@@ -20,7 +20,7 @@ _Atlases = Mapping[str, tuple[np.ndarray, list[str]]]
 
 def write(run: Run, subject: str, settings: Networks, min_coverage: float) -> None:
     study, setup = run.study, read_setup(run.study.root)
-    results = read_results(run.work, setup.design)
+    results = read_results(run, setup.design)
     scopes: dict[Scope, _Atlases] = {
         "learnt": {atlas_label(*own): (results.atlas(*own), parcel_names(own[2])) for own in setup.design.atlases()},
         "seed": {label: (results.references[label], names) for label, names in setup.references.items()},

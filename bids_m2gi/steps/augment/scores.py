@@ -8,15 +8,15 @@ import pandas as pd
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.dataset.template_file import ARRAYS
-from bids_m2gi.errors import Skipped
 from bids_m2gi.job import Run
-from bids_m2gi.science.augment.evaluation import evaluate, evaluate_stored
+from bids_m2gi.science.augment.evaluation import Score, score_half, score_stored, tabulate
 from bids_m2gi.science.augment.scores import TARGETS
-from bids_m2gi.science.cbt.sizes import is_whole_brain
 from bids_m2gi.science.cbt.template import train_template
 from bids_m2gi.science.ordering import shuffled
 from bids_m2gi.steps.template.stored import read_template
 
+SEEDED = "group/augment/scores"
+"""The jobs share one seed, and so their subjects and their halves."""
 COLUMNS = {
     "view": "The kind of network, or all for a score that uses every view.",
     "other_view": "The second view of an agreement.",
@@ -26,7 +26,7 @@ COLUMNS = {
         "synthetic or both."
     ),
     "metric": "The score; see Metrics.",
-    "value": "Its mean over the held-out halves, or n/a.",
+    "value": "Its mean over the held-out halves (the geometric one, for variance and novelty), or n/a.",
     "n": "The held-out subjects behind it, in the smaller half.",
     "note": "Why the value is n/a, or which targets were missed.",
 }
@@ -53,12 +53,12 @@ PROTOCOLS = {
 }
 
 
-def _subjects(run: Run, views: list[str], most: int) -> Cohort:
+def _subjects(run: Run, views: list[str], most: int, seed: int) -> Cohort:
     """At most `most` of the subjects who have any of these views, in the groups' proportions."""
     study = run.study
     holders = {subject for view in views for subject in study.networks[view]}
     everyone = Cohort(study.participants, {}).subset(study.participants["participant_id"].isin(holders))
-    chosen = everyone.subset(np.sort(shuffled(everyone, np.random.default_rng(run.seed))[:most]))
+    chosen = everyone.subset(np.sort(shuffled(everyone, np.random.default_rng(seed))[:most]))
     run.used(sorted(holders), "not among those scored")
     run.used(chosen.participants["participant_id"])
     return study.load(views, chosen.participants["participant_id"])
@@ -77,20 +77,25 @@ def _report(run: Run, table: pd.DataFrame) -> None:
         run.note("The synthetic networks have no verdict yet: some scores are n/a in group/augmentation_scores.tsv.")
 
 
-def write(run: Run, most: int, refit: bool) -> None:
-    """Score the template's way of generating, refitted to halves of the subjects; or else the stored generator."""
+def score(run: Run, views: list[str], most: int, half: int | None) -> None:
+    """Score the template's way of generating, refitted to one half of the subjects; or else the stored generator."""
     template = read_template(run.study.root)
-    views = [view for view in template.view_names if view in run.study.networks and (refit or is_whole_brain(view))]
-    if not views:
-        raise Skipped("no subject has the template's views, so the synthetic networks cannot be scored")
-    cohort, slow = _subjects(run, views, most), template.model.name == "paper"
-    if refit:
-        recipe = replace(template.recipe, device=run.device if slow else "cpu")
-        table = evaluate(cohort, lambda training: train_template(training, recipe), run.seed, slow)
+    seed = run.seed_for(SEEDED)
+    cohort, slow = _subjects(run, views, most, seed), template.model.name == "paper"
+    if half is None:
+        found = score_stored(template.aligned(cohort), template, seed)
     else:
-        table = evaluate_stored(template.aligned(cohort), template, run.seed)
-    protocol = PROTOCOLS[("one" if slow else "both") if refit else "stored"].format(n=len(cohort))
-    sidecar = {"Sources": [ARRAYS], "Model": template.model.name, "Protocol": protocol, "Seed": run.seed}
+        recipe = replace(template.recipe, device=run.device if slow else "cpu")
+        found = score_half(cohort, lambda training: train_template(training, recipe), half, seed, slow)
+    run.hand_on(pd.DataFrame(found).assign(subjects=len(cohort)))
+
+
+def write(run: Run, parts: list[str], protocol: str, model: str) -> None:
+    """The table, from what the jobs `parts` found. `protocol` is one of the `PROTOCOLS`."""
+    found = pd.concat(pd.DataFrame(run.handed(job)) for job in parts)
+    protocol = PROTOCOLS[protocol].format(n=found.pop("subjects").max())
+    table = tabulate(Score(*row) for row in found.itertuples(index=False))
+    sidecar = {"Sources": [ARRAYS], "Model": model, "Protocol": protocol, "Seed": run.seed_for(SEEDED)}
     rounded = table.assign(value=[float(f"{value:.5g}") for value in table["value"]])
     run.out.table(
         group_file("augmentation_scores.tsv"), rounded, COLUMNS, {**sidecar, "Targets": TARGETS, "Metrics": METRICS}
