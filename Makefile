@@ -25,14 +25,18 @@ test: install
 docs: install
 	$(BIN)/python docs/options.py > docs/options.md
 
-# Every figure in the docs but those that need a card.
+# Every figure in the docs but those of a card. What is timed runs alone; `make benchmark-atlas` runs one script.
+TIMED := participant preprocessing atlas graphs template augmentation reports studies scale
+UNTIMED := augmentation_accuracy calibration template_accuracy atlas_accuracy crashes
+
 benchmark: install
-	set -e; for script in benchmarks/[a-z]*.py; do echo "## $$script"; $(BIN)/python $$script; done
-	$(BIN)/python benchmarks/atlas.py --resolution 6 --every 0 --n-splits 2 --subjects 9 5
-	$(BIN)/python benchmarks/atlas.py --resolution 6 --every 0 --n-splits 2 --subjects 90 50
-	$(BIN)/python benchmarks/template.py accuracy planted ablations large
-	$(BIN)/python benchmarks/template.py large --alone
-	set -e; for part in accuracy groups cases; do $(BIN)/python benchmarks/augmentation.py $$part; done
+	$(MAKE) --jobs 1 $(TIMED:%=benchmark-%)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(MAKE) --jobs 2 $(UNTIMED:%=benchmark-%)
+
+benchmark-%: install
+	mkdir -p build/benchmarks
+	$(BIN)/python benchmarks/$*.py > build/benchmarks/$*.md
+	cat build/benchmarks/$*.md
 
 image:
 	docker build --tag $(IMAGE) --build-arg VERSION=$$(cat version) .

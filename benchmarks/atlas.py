@@ -3,25 +3,18 @@
 The subjects are simulated. The literal method would take hours, so it is timed on a share of the targets and
 multiplied: its cost is in proportion to their number. It is charged each subject's matrix once, and the requested
 values of k for the cohorts and their halves. m2gi's time also covers the reference atlases' values of k, the atlases
-of equal size, all scores and each subject's networks.
+of equal size, all scores and each subject's networks. Other options are passed on to m2gi.
 """
 
-import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from _measure import m2gi, print_table
+from _measure import m2gi, parser_of, show, timed
 
 from bids_m2gi.resources import available_cpus
 from bids_m2gi.simulate.voxels import VoxelCohort
-
-
-def timed(function, *arguments):
-    start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
 
 
 def literal_z(seeds, targets):
@@ -46,8 +39,7 @@ def literal_seconds(cohort, every, ks, n_subjects=8):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options are passed on to m2gi.")
-    parser.add_argument("--quick", action="store_true", help="8 mm and a quarter of the subjects")
+    parser = parser_of(__doc__)
     parser.add_argument("--resolution", type=int, default=3)
     parser.add_argument("--subjects", type=int, nargs=2, default=(36, 20), metavar=("PATIENTS", "CONTROLS"))
     parser.add_argument("--n-splits", type=int, default=10)
@@ -60,7 +52,7 @@ def main():
         ours = m2gi(*folders, "group", "--steps", "atlas", "--n-splits", given.n_splits, *options)
         found = json.loads((folders[1] / "group" / "atlases.json").read_text())
     print(f"{sum(sizes)} subjects, {cohort.seeds.sum():,} x {cohort.targets.sum():,} voxels, {given.n_splits} splits.")
-    print(f"Planted k: {cohort.n_parcels}. Recommended: {found['recommended']['all']['atlas']}.\n")
+    print(f"Planted k: {cohort.n_parcels}. Recommended: {found['recommended']['all']['atlas']}.")
     rows = [(f"m2gi, with its report (peak {ours.peak_mb:.0f} MB)", round(ours.seconds))]
     if given.every:
         averages = 3 * (1 + 2 * given.n_splits)
@@ -70,7 +62,7 @@ def main():
             rows.append((f"literal {name}: {count} x {seconds:.1f} s", round(count * seconds)))
         literal = each @ list(counts.values())
         rows.append((f"literal in all: {literal / ours.seconds:.0f} times m2gi's", round(literal)))
-    print_table(("What", "Seconds"), rows)
+    show("The step atlas", rows, ("What", "Seconds"))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Each study is a draw of subjects and labels from a pool whose networks and graph
 The ABIDE rows need M2GI_TEST_DATA.
 """
 
-import argparse
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import statsmodels.formula.api as smf
+from _measure import parser_of
 from scipy import special, stats
 
 from bids_m2gi.science.graphs.metrics import graph_metrics
@@ -141,9 +141,7 @@ def print_agreement(pool):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tenth of the studies, and no real data")
-    quick = parser.parse_args().quick
+    quick = parser_of(__doc__).parse_args().quick
     many = 100 if quick else 1000
     print("| No true difference | Studies | 95% range of a 5% rate | Metrics | Components | Edges by FDR, first view |")
     print("|---|---|---|---|---|---|")

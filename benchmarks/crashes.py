@@ -3,7 +3,6 @@
 Each level is killed over and over until it gets to its end, so that a kill also lands in the recovery from the last.
 """
 
-import argparse
 import hashlib
 import os
 import random
@@ -13,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from _measure import M2GI, m2gi, print_table
+from _measure import M2GI, m2gi, parser_of, show
 
 from bids_m2gi.simulate.cohort import Simulation
 
@@ -45,9 +44,7 @@ def kills_until_done(command, longest, rng, out, expected):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="5 kills, not 50")
-    wanted = 5 if parser.parse_args().quick else 50
+    wanted = 5 if parser_of(__doc__).parse_args().quick else 50
     with tempfile.TemporaryDirectory() as scratch:
         root, rng = Path(scratch), random.Random(0)
         cohort = Simulation(groups={"POAG": 6, "HC": 6}, resolution=10, n_volumes=140).write(root / "in")
@@ -62,15 +59,9 @@ def main():
                 )
                 kills[level], wrong = kills[level] + killed, wrong + bad
             differing |= {name for name, _ in digests(out).items() ^ expected.items()}
-        header = [
-            "Studies",
-            "Kills, participant",
-            "Kills, group",
-            "Files",
-            "Wrong after a kill",
-            "Differing at the end",
-        ]
-        print_table(header, [[studies, *kills.values(), len(expected), wrong, len(differing)]])
+        row = {"Studies": studies, **{f"Kills, {level}": count for level, count in kills.items()}}
+        row |= {"Files": len(expected), "Wrong after a kill": wrong, "Differing at the end": len(differing)}
+        show("SIGKILL at random moments", [row])
         print(*sorted(differing)[:20], sep="\n")
 
 

@@ -4,15 +4,14 @@ The networks are ABIDE's first 160 CC200 regions where M2GI_TEST_DATA is set, an
 bctpy's cost is the same for each null and each permutation, so it runs a part of them and its time is scaled up.
 """
 
-import argparse
 import contextlib
 import io
 import os
-import time
 from pathlib import Path
 
 import bct
 import numpy as np
+from _measure import parser_of, timed
 from scipy import stats
 
 from bids_m2gi.science.graphs import nulls
@@ -38,11 +37,10 @@ def networks():
     return "ABIDE", np.array([np.corrcoef(values.T) for values in series if values.std(axis=0).all()][:SUBJECTS])
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
+def quietly(function, *arguments):
+    """bctpy prints, and divides 0 by 0."""
     with contextlib.redirect_stdout(io.StringIO()), np.errstate(invalid="ignore"):
-        result = function(*arguments)
-    return time.perf_counter() - start, result
+        return timed(function, *arguments)
 
 
 def bctpy_nulls(weights, count, level):
@@ -75,13 +73,11 @@ def print_sizes(sizes):
     print("\n| Nodes | All metrics, no nulls (s) | With 100 nulls (s) |\n|---|---|---|")
     for n in sizes:
         arguments = simulated(n, np.random.default_rng(0)), "correlation", [str(i) for i in range(n)], [0.2]
-        print(f"| {n} | " + " | ".join(f"{timed(graph_metrics, *arguments, k, 0)[0]:.3f}" for k in (0, NULLS)) + " |")
+        print(f"| {n} | " + " | ".join(f"{timed(graph_metrics, *arguments, k, 0)[1]:.3f}" for k in (0, NULLS)) + " |")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="fewer of bctpy's nulls and permutations; no large graph")
-    quick = parser.parse_args().quick
+    quick = parser_of(__doc__).parse_args().quick
     their_nulls, their_permutations = (5, 10) if quick else (50, 50)
     source, matrices = networks()
     weights = graph_weights(matrices[0], "correlation", 0.2)
@@ -89,16 +85,16 @@ def main():
     patient = np.arange(SUBJECTS) < PATIENTS
     x, y = (np.arctanh(matrices[rows] - np.eye(NODES)).T for rows in (patient, ~patient))
 
-    null_time, theirs = timed(bctpy_nulls, weights, their_nulls, level)
-    nbs_time, _ = timed(bct.nbs_bct, x, y, 3.1, their_permutations)
+    theirs, null_time = quietly(bctpy_nulls, weights, their_nulls, level)
+    _, nbs_time = quietly(bct.nbs_bct, x, y, 3.1, their_permutations)
     rows = {
         f"Small world and rich club, {NULLS} nulls": (
-            timed(against_nulls, weights, NULLS, np.random.default_rng(0))[0],
+            timed(against_nulls, weights, NULLS, np.random.default_rng(0))[1],
             null_time * NULLS / their_nulls,
             their_nulls,
         ),
         f"Network-based statistic, {SUBJECTS} subjects, {PERMUTATIONS} permutations": (
-            timed(our_nbs, matrices, patient)[0],
+            timed(our_nbs, matrices, patient)[1],
             nbs_time * (PERMUTATIONS + 1) / (their_permutations + 1),
             their_permutations,
         ),

@@ -13,7 +13,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pandas as pd
-from _measure import m2gi, measure, print_table
+from _measure import m2gi, measure, parser_of, show
 from isal import igzip
 
 ATLASES = ("Brodmann", "Dosenbach160", "Power264")
@@ -73,8 +73,7 @@ def lowest_agreement(ours, theirs):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="leave out the run of 1,200 volumes")
+    parser = parser_of(__doc__)
     parser.add_argument("--nilearn", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.nilearn:
@@ -99,7 +98,7 @@ def main():
             simulate(root / "long", 1200)
             long = m2gi(root / "long", root / "out", "participant", "--n-nulls", 0)
             rows.append(["m2gi, 1,200 volumes", f"{long.seconds:.1f}", f"{long.peak_mb:.0f}", ""])
-        print_table(["", "Seconds", "Peak MB", "Times m2gi's"], rows)
+        show("One run", rows, ["", "Seconds", "Peak MB", "Times m2gi's"])
         print(f"\nThe lowest r with nilearn's series: {lowest_agreement(root / 'out0', root / 'nilearn0'):.6f}")
     return None
 

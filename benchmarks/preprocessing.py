@@ -6,7 +6,6 @@ faults   what the measures give for real images that are displaced, degraded or 
 warp     a known warp of a simulated head
 """
 
-import argparse
 import json
 import os
 import time
@@ -18,7 +17,7 @@ os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = "1"
 import nibabel as nib
 import numpy as np
 import pandas as pd
-from _measure import m2gi, print_table
+from _measure import m2gi, parser_of, real_data, run_parts, show
 from nilearn.datasets import load_mni152_brain_mask
 from nilearn.glm.first_level import compute_regressor
 from scipy import ndimage, signal
@@ -35,11 +34,6 @@ from bids_m2gi.simulate.raw import Head, simulate_t1w
 from bids_m2gi.steps.preprocess.brains import read_brain, template
 
 LPS = np.diag([-1.0, -1, 1, 1])
-
-
-def table(header, rows):
-    print_table(header, rows)
-    print()
 
 
 def one(folder, pattern):
@@ -65,8 +59,9 @@ def task_fit(folder, events):
     return f"{r[best].mean():.3f}", f"{np.mean(Volume(mask, image.affine).points(mask)[1, best] < -55):.1%}"
 
 
-def subject(raw, out, options):
-    seconds, peak_mb, _ = m2gi(raw, out, "participant", "--nprocs", options.nprocs)
+def subject(options):
+    raw, out = real_data() / "forrest-raw", options.out
+    seconds, peak_mb, _ = m2gi(raw, out, "participant")
     made, events = out / "preprocessed", pd.read_csv(one(raw, "sub-*/func/*events.tsv"), sep="\t")
     rows = [("Participant level", f"{seconds:.0f} s, {peak_mb / 1024:.1f} GB")]
     for pattern in ("sub-*/anat/*space-*T1w.json", "sub-*/func/*_bold.json"):
@@ -87,7 +82,7 @@ def subject(raw, out, options):
         files = [path.relative_to(made) for path in made.rglob("*") if path.is_file()]
         same = sum((made / f).read_bytes() == (out / ".again/preprocessed" / f).read_bytes() for f in files)
         rows += [("Identical files with --nprocs 1", f"{same} of {len(files)}")]
-    table(["forrest-raw", "Value"], rows)
+    show("The real subject", rows, ["forrest-raw", "Value"])
 
 
 def ants_motion(series, affine, kind):
@@ -107,9 +102,9 @@ def ants_motion(series, affine, kind):
     return np.array(matrices)
 
 
-def motion(raw, out, options):
+def motion(options):
     """Each volume is one real volume, moved by a quintic spline (which no method here uses), with fresh noise."""
-    series, grid = read_series(one(raw, "sub-*/func/*bold.nii.gz"))
+    series, grid = read_series(one(real_data(), "forrest-raw/sub-*/func/*bold.nii.gz"))
     still, rng, n = Volume(series[..., 70], grid.affine), np.random.default_rng(0), 6 if options.quick else 20
     noise, centre = (
         np.median(np.diff(series[20:60, 20:60, 15]).std(axis=-1)) / np.sqrt(2),
@@ -130,7 +125,7 @@ def motion(raw, out, options):
         seconds = (time.process_time() - start) / n
         errors = np.abs([rigid_parameters(e, centre) for e in np.linalg.inv(truth) @ found @ np.linalg.inv(found[0])])
         rows.append((name, f"{errors[:, :3].max():.3f}", f"{np.degrees(errors[:, 3:].max()):.3f}", f"{seconds:.3f}"))
-    table(["Motion", "Largest error, mm", "Largest error, degrees", "CPU s a volume"], rows)
+    show("Known motion", rows, ["Method", "Largest error, mm", "Largest error, degrees", "CPU s a volume"])
 
 
 def trials(register, image, cases, name):
@@ -143,11 +138,12 @@ def trials(register, image, cases, name):
             rows.append((label, f"{name} {measures[name]:.2f}; {distance:.2f} mm from the plain result"))
         except RegistrationError as error:
             rows.append((label, f"refused: {error}"))
-    table(["Case", "Result"], rows)
+    show(f"Altered images: {name}", rows, ["Case", "Result"])
 
 
-def faults(raw, out, options):
+def faults(options):
     """Needs the outputs of `subject`."""
+    raw, out = real_data() / "forrest-raw", options.out
     rng, head = np.random.default_rng(0), read_head(one(raw, "sub-*/anat/*T1w.nii.gz"))
     head = Volume(head.data, head.grid.affine).coarsened(2)
     series, grid = read_series(one(raw, "sub-*/func/*bold.nii.gz"))
@@ -171,7 +167,7 @@ def faults(raw, out, options):
     trials(lambda image: bold_to_t1w(image.evened(), brain), bold, slab | cases(bold) | mirror, "TissueCorrelation")
 
 
-def warp(raw, out, options):
+def warp(options):
     rng, voxel = np.random.default_rng(0), 4.0 if options.quick else 2.0
     head, points = Head.random(rng), template().mask.points(template().mask.data)
     anatomy = preprocess_anatomy(simulate_t1w(head, voxel, rng), template())
@@ -182,24 +178,11 @@ def warp(raw, out, options):
     ]
     mask = anatomy.brain.mask
     rows += [("Dice with the true mask", dice(mask.data, template().pulled(mask, head.to_template).mask.data))]
-    table([f"Simulated head at {voxel:g} mm", "Value"], [(label, f"{value:.3f}") for label, value in rows])
-
-
-def main():
-    parts = {part.__name__: part for part in (subject, motion, faults, warp)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--nprocs", type=int, default=2)
-    parser.add_argument("--keep", type=Path, help="an output folder to use and keep")
-    parser.add_argument("--quick", action="store_true")
-    options = parser.parse_args()
-    if not os.environ.get("M2GI_TEST_DATA"):
-        print("Skipped: M2GI_TEST_DATA does not name a folder of real data.")
-        return
-    with TemporaryDirectory() as scratch, threadpool_limits(1):
-        for name in options.parts:
-            parts[name](Path(os.environ["M2GI_TEST_DATA"], "forrest-raw"), options.keep or Path(scratch), options)
+    show(f"A simulated head at {voxel:g} mm", rows, ["", "Value"])
 
 
 if __name__ == "__main__":
-    main()
+    parser = parser_of(__doc__, subject, motion, faults, warp)
+    with TemporaryDirectory() as scratch, threadpool_limits(1):
+        parser.add_argument("--out", type=Path, default=scratch, help="an output folder to use and keep")
+        run_parts(parser.parse_args())

@@ -4,16 +4,14 @@ It simulates the demo's cohort and runs both levels first, unless finished outpu
 are then drawn again in place, with the same content.
 """
 
-import argparse
 import sys
 import tempfile
-import time
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 import numpy as np
-from _measure import m2gi, measure, print_table
+from _measure import m2gi, measure, parser_of, show, timed
 
 from bids_m2gi.dataset import backdrop
 from bids_m2gi.dataset.derivative import read_description, subjects_in
@@ -76,17 +74,14 @@ def nilearns(simulation, count):
         plt.close(figure)
 
 
-def timed(draw, *arguments):
-    draw(*arguments[:-1], 0)  # the imports
-    start = time.perf_counter()
-    draw(*arguments)
-    return f"{time.perf_counter() - start:.2f}"
+def seconds_of(draw, simulation, count):
+    draw(simulation, 0)  # the imports
+    return timed(draw, simulation, count)[1]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("outputs", nargs="*", type=Path)
-    parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
     simulation = Simulation({"POAG": 2, "HC": 2}, resolution=8) if options.quick else Simulation()
     with tempfile.TemporaryDirectory() as scratch:
@@ -99,16 +94,11 @@ def main():
             for level in ("participant", "group"):
                 m2gi(source, outputs[0], level, "--resolution", simulation.resolution, "--n-nulls", 5, *fewer)
         header = ["Study", "Subjects", "Page", "Seconds, with imports", "Seconds, again", "MB", "Peak memory, MB"]
-        print_table(header, [row for out in outputs for row in pages(out)])
+        show("The pages", [row for out in outputs for row in pages(out)], header)
     count = 1 if options.quick else 6
-    print()
-    print_table(
-        [f"{count} atlases on four views of the cortex", "Seconds"],
-        [
-            ["m2gi", timed(ours, simulation, count)],
-            ["nilearn's `plot_img_on_surf`", timed(nilearns, simulation, count)],
-        ],
-    )
+    drawers = {"m2gi": ours, "nilearn's `plot_img_on_surf`": nilearns}
+    rows = [(name, seconds_of(draw, simulation, count)) for name, draw in drawers.items()]
+    show(f"{count} atlases on four views of the cortex", rows, ["", "Seconds"])
 
 
 if __name__ == "__main__":

@@ -1,65 +1,67 @@
-"""How start-up and the two levels grow with the number of subjects, on simulated parcel series."""
+"""How start-up and every step grow, on simulated studies of the papers' sizes and of ten times the subjects.
 
-import argparse
+startup  --help, and one subject's job in trees of up to 10,000
+parcels  two atlases of 116 and 200 regions and thickness, in 279 and 2,790 subjects, with covariates and sites
+voxels   the demo's cohort with 56 and 560 subjects, through both levels and through `parcellate`
+regions  an atlas of 1,000 regions and thickness, in 40 subjects
+
+There are no null graphs, but for the voxels' ten: their cost is the same for each subject, and is in graphs.py.
+"""
+
 import tempfile
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-from _measure import m2gi, print_table
+from _measure import m2gi, parser_of, run_parts, show, timed
+from _steps import show_steps, time_steps
+from _studies import parcel_study
 
-from bids_m2gi.dataset.writing import Writer
-
-
-def simulate(root, n_subjects, n_with_data):
-    """Two atlases, of 50 and 100 regions. The subjects after the first `n_with_data` have empty files."""
-    rng, out = np.random.default_rng(0), Writer(root)
-    subjects = [f"sub-{number:05d}" for number in range(n_subjects)]
-    loadings = {size: rng.normal(size=(8, size)) for size in (50, 100)}
-    for number, subject in enumerate(subjects):
-        latent = rng.normal(size=(150, 8)) * rng.uniform(0.5, 1.5, 8)
-        for size, loading in loadings.items():
-            file = f"{subject}/func/{subject}_task-rest_atlas-Toy{size}_stat-mean_timeseries.tsv"
-            if number < n_with_data:
-                out.series(
-                    file, latent @ loading + 2 * rng.normal(size=(150, size)), [f"r{i}" for i in range(size)], None
-                )
-            else:
-                out.data(file, "")
-    out.table(
-        "participants.tsv",
-        pd.DataFrame({"participant_id": subjects, "group": rng.choice(["HC", "patient"], n_subjects)}),
-        {},
-    )
-    out.json("dataset_description.json", {"Name": "Scale", "BIDSVersion": "1.11.0", "DatasetType": "derivative"})
-    return root
+import bids_m2gi
+from bids_m2gi.dataset.masks import seed_mask, target_mask
+from bids_m2gi.simulate.cohort import Simulation
+from bids_m2gi.simulate.demo import OPTIONS
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    quick = parser.parse_args().quick
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        print_table(
-            ["Command", "Seconds"],
-            [[f"`m2gi {flag}`", f"{m2gi(flag).seconds:.2f}"] for flag in ("--help", "--version")],
-        )
-        rows = []
-        for size in (10, 1000) if quick else (10, 1000, 10_000):
-            tree = simulate(root / f"tree{size}", size, 1)
-            job = m2gi(tree, root / f"one{size}", "participant", "--participant-label", "00000", "--n-nulls", 0)
-            rows.append([f"{size:,}", f"{job.seconds:.1f}", f"{job.peak_mb:.0f}"])
-        print()
-        print_table(["Subjects in the tree", "One subject's whole job, seconds", "Peak MB"], rows)
-        rows = []
-        for size in (20, 40) if quick else (40, 400):
-            folders = simulate(root / f"study{size}", size, size), root / f"out{size}"
-            runs = [m2gi(*folders, level) for level in ("participant", "participant", "group", "group")]
-            rows.append([size, *(f"{run.seconds:.1f} s, {run.peak_mb:.0f} MB" for run in runs)])
-        print()
-        print_table(["Subjects", "Participant level", "Its rerun", "Group level", "Its rerun"], rows)
+def startup(options):
+    show("Start-up", [(f"`m2gi {flag}`", m2gi(flag).seconds) for flag in ("--help", "--version")], ["", "Seconds"])
+    rows = []
+    for size in (10, 100) if options.quick else (10, 1000, 10_000):
+        with tempfile.TemporaryDirectory() as root:
+            tree = parcel_study(Path(root, "in"), size, (50, 100), n_with_data=1)
+            job = m2gi(tree, Path(root, "out"), "participant", "--participant-label", "00000", "--n-nulls", 0)
+        rows.append((size, str(job)))
+    show("One subject's whole job", rows, ["Subjects in the tree", ""])
+
+
+def _parcel_steps(n_subjects, sizes, *given):
+    with tempfile.TemporaryDirectory() as root:
+        return time_steps(parcel_study(Path(root, "in"), n_subjects, sizes), Path(root, "out"), "--n-nulls", 0, *given)
+
+
+def parcels(options):
+    given = ("--covariates", "age", "sex", "--site-column", "site")
+    sizes = (40,) if options.quick else (279, 2790)
+    show_steps("Seconds, by the parcel study's subjects", {n: _parcel_steps(n, (116, 200), *given) for n in sizes})
+
+
+def regions(options):
+    size = 100 if options.quick else 1000
+    show_steps("Seconds, by the number of regions", {size: _parcel_steps(40, (size,))})
+
+
+def _voxel_steps(n_subjects):
+    simulation = Simulation({"POAG": n_subjects * 9 // 14, "HC": n_subjects * 5 // 14}, seed=2)
+    with tempfile.TemporaryDirectory() as root:
+        column = time_steps(simulation.write(Path(root, "in")), Path(root, "out"), *OPTIONS)
+        images = sorted(Path(root, "in").glob("sub-*/func/*_bold.nii.gz"))
+        masks = seed_mask(None, simulation.grid), target_mask(None, simulation.grid)
+        seconds = timed(bids_m2gi.parcellate, images, *masks)[1]
+    return column | {"`parcellate`, from the input's files": f"{seconds:.1f}"}
+
+
+def voxels(options):
+    sizes = (14,) if options.quick else (56, 560)
+    show_steps("Seconds, by the voxel study's subjects", {n: _voxel_steps(n) for n in sizes})
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(parser_of(__doc__, startup, parcels, voxels, regions).parse_args())

@@ -1,24 +1,15 @@
-"""Whole studies through the command line: the demo, a cohort with sessions and, with M2GI_TEST_DATA, real ones."""
+"""Every step of whole studies: the demo, a cohort with sessions and, with M2GI_TEST_DATA, ABIDE and HCP."""
 
-import argparse
-import os
 import sys
 import tempfile
 from pathlib import Path
 
-from _measure import m2gi, measure, print_table
+from _measure import measure, parser_of, run_parts
+from _steps import show_steps, time_steps
+from _studies import laid_out
 
 from bids_m2gi.simulate.cohort import Simulation
-
-
-def cell(run):
-    return f"{run.seconds:.1f} s, {run.peak_mb:,.0f} MB"
-
-
-def study(name, dataset, out, *options):
-    """Each level, and then both again with nothing to do."""
-    runs = [m2gi(dataset, out, level, *options) for level in ("participant", "group") * 2]
-    return [name, cell(runs[0]), cell(runs[1]), f"{runs[2].seconds + runs[3].seconds:.1f} s"]
+from bids_m2gi.simulate.demo import OPTIONS
 
 
 def with_sessions(raw):
@@ -31,19 +22,27 @@ def with_sessions(raw):
     return raw
 
 
-def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+def simulated(options):
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         first, again = (measure(sys.executable, "-m", "bids_m2gi.simulate.demo", root / "demo") for _ in range(2))
-        print(f"The demo: {cell(first)}; again: {again.seconds:.1f} s\n")
-        rows = [study("Simulated, with sessions", with_sessions(root / "raw"), root / "out", "--resolution", 6)]
-        if data := os.environ.get("M2GI_TEST_DATA"):
-            for name, options in {"abide": ["--covariates", "age", "sex", "--site-column", "site"], "hcp": []}.items():
-                measure(sys.executable, Path(data, "lay_out.py"), Path(data, name), root / name)
-                rows.append(study(name.upper(), root / name, root / f"{name}-out", *options))
-        print_table(["Study", "Participant level", "Group level", "Both again"], rows)
+        print(f"The demo, with its simulation: {first}; again: {again.seconds:.1f} s")
+        columns = {"The demo": time_steps(root / "demo/fmriprep", root / "steps", *OPTIONS)}
+        if not options.quick:
+            columns["Sessions"] = time_steps(with_sessions(root / "raw"), root / "out", "--resolution", 6)
+        show_steps("Seconds", columns)
+
+
+def real(options):
+    studies = {"abide": ["--covariates", "age", "sex", "--site-column", "site"]} if not options.quick else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        columns = {
+            name.upper(): time_steps(laid_out(name, root), root / f"{name}-out", *given)
+            for name, given in (studies | {"hcp": []}).items()
+        }
+        show_steps("Seconds", columns)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(parser_of(__doc__, simulated, real).parse_args())

@@ -107,7 +107,7 @@ class Simulation:
             people.append({"participant_id": f"sub-{source['sub']}", "group": group, "age": rng.integers(40, 61)})
             for session in [{"ses": str(index + 1)} for index in range(self.sessions)] or [{}]:
                 self.write_run(out, source | session | {"task": "rest"}, rng, group == PATIENTS)
-            _write_freesurfer(out, f"sub-{source['sub']}", rng, group == PATIENTS)
+            write_freesurfer(out, f"sub-{source['sub']}", rng, group == PATIENTS)
         out.table("participants.tsv", pd.DataFrame(people), {"group": "Simulated diagnosis.", "age": "Years."})
         out.image("sourcedata/planted_dseg.nii.gz", self.parcels, self.grid, None)
         description = {"Name": "A simulated cohort", "BIDSVersion": "1.11.0", "DatasetType": "derivative"}
@@ -131,7 +131,7 @@ class Simulation:
         out.table(subject_file(source, "func", "timeseries.tsv", desc="confounds"), confounds, {})
 
 
-def _write_freesurfer(out: Writer, subject: str, rng: np.random.Generator, is_patient: bool) -> None:
+def write_freesurfer(out: Writer, subject: str, rng: np.random.Generator, is_patient: bool) -> None:
     usual = 2.5 + 0.35 * np.sin(np.arange(len(REGIONS)) * 2.4) - 0.6 * np.isin(REGIONS, THINNER)
     own = (
         usual + rng.normal(0, 0.08) + rng.normal(0, 0.06, len(REGIONS)) - 0.25 * is_patient * np.isin(REGIONS, THINNER)

@@ -6,6 +6,8 @@ from pathlib import Path
 from bids_m2gi import cli
 from bids_m2gi.simulate.cohort import Simulation
 
+OPTIONS = ("--resolution", str(Simulation.resolution), "--n-nulls", "10")
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -15,9 +17,8 @@ def main() -> int:
     if not (cohort / "dataset_description.json").exists():
         print(f"Simulating {sum(simulation.groups.values())} subjects in {cohort}", flush=True)
         simulation.write(cohort)
-    options = ["--resolution", str(simulation.resolution), "--n-nulls", "10"]
     for level in ("participant", "group"):
-        arguments = [str(cohort), str(outputs), level, *options]
+        arguments = [str(cohort), str(outputs), level, *OPTIONS]
         print("$ m2gi", *arguments, flush=True)
         if status := cli.main(arguments):
             return status

@@ -12,6 +12,7 @@ import bids_m2gi as m2gi
 from bids_m2gi.science.cbt import differences
 from bids_m2gi.science.cbt.ablations import paired_p
 from bids_m2gi.science.cbt.evaluation import KEYS, evaluate
+from bids_m2gi.science.cbt.fit import Recipe
 from bids_m2gi.science.cbt.pooling import PoolingModel
 from bids_m2gi.science.cbt.template import train_template
 from bids_m2gi.science.cbt.validation import cross_validate, make_folds
@@ -60,6 +61,15 @@ def test_joint_pca_is_scikit_learns(scored):
     assert scores[FINE, "pca", "r2"] == pytest.approx(expected, abs=1e-3)
 
 
+def test_the_baselines_of_a_large_cohort_come_from_some_of_its_subjects(scored, monkeypatch):
+    cohort, template, whole = scored
+    monkeypatch.setattr("bids_m2gi.science.cbt.baselines.MOST_IN_BASELINES", 30)
+    scores = evaluate(template, cohort, HELD, TRAINING).query("cohort == 'all'").set_index(KEYS[1:])["value"]
+    assert scores.xs(("pca", "values_kept"), level=(1, 2)).item() == 30
+    key = FINE, "geometric_median", "distance"
+    assert scores.sort_index()[key] == pytest.approx(whole[key], rel=0.03)
+
+
 def test_folds_hold_everyone_out_once_and_balance_the_groups():
     cohort = simulate(20)
     folds = make_folds(cohort, 5, 0)
@@ -68,8 +78,7 @@ def test_folds_hold_everyone_out_once_and_balance_the_groups():
 
 
 def verdicts(cohort):
-    template = train_template(cohort)
-    scores = cross_validate(template, cohort, make_folds(cohort, 2, 0))[0]
+    scores = cross_validate(cohort, Recipe(), make_folds(cohort, 2, 0))[1]
     return scores.groupby("metric")["value"].mean()
 
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from bids_m2gi.cohort import Cohort
 from bids_m2gi.science.cbt.gram import edge_blocks, inner_products
+from bids_m2gi.science.cbt.sizes import MOST_IN_BASELINES
 from bids_m2gi.science.cbt.views import Networks, View, regions_seen
+from bids_m2gi.science.ordering import shuffled
 
 WEISZFELD_STEPS = 30
 
@@ -30,9 +32,11 @@ class Baselines:
     """Fitted to the `training` subjects, to be scored on the `held` ones. The views must be centred on the former."""
 
     def __init__(self, views: Sequence[View], cohort: Cohort, training: np.ndarray, held: np.ndarray) -> None:
+        order = shuffled(cohort, np.random.default_rng(0))
+        training = training[np.isin(training, order[np.isin(order, training)][:MOST_IN_BASELINES])]
         self.views, self.cohort, self.training = views, cohort, training
         self.rows = np.concatenate([training, held])
-        self.grams = [inner_products(view, cohort.views[view.name], self.rows) for view in views]
+        self.grams = [inner_products(view, cohort.views[view.name], self.rows, len(training)) for view in views]
 
     def centres(self, number: int, cohorts: Sequence[np.ndarray]) -> Tensor:
         """In one view, the mean and the geometric median of each cohort's training subjects: (cohorts, 2, r, r)."""
@@ -41,7 +45,7 @@ class Baselines:
         weights = []
         for rows in cohorts:
             members = torch.as_tensor(has & np.isin(self.training, rows), device=view.mean.device).double()
-            weights += [members / members.sum(), geometric_median_weights(self.grams[number][:n, :n], members)]
+            weights += [members / members.sum(), geometric_median_weights(self.grams[number][:n], members)]
         stacked, done = torch.stack(weights).float(), 0
         found = view.mean.new_zeros(len(weights), view.size**2)
         for (part,) in Networks([view], self.cohort, self.training):
@@ -56,10 +60,10 @@ class Baselines:
         training subjects, whose weights follow from the inner products.
         """
         n = len(self.training)
-        joint = torch.stack([gram / gram[:n, :n].trace().clamp(min=1e-300) for gram in self.grams]).sum(0)
-        values, vectors = torch.linalg.eigh(joint[:n, :n])
+        joint = torch.stack([gram / gram[:n].trace().clamp(min=1e-300) for gram in self.grams]).sum(0)
+        values, vectors = torch.linalg.eigh(joint[:n])
         kept = min(components, int((values > 1e-6 * values[-1]).sum()))
-        weights = ((joint[n:, :n] @ vectors[:, n - kept :] / values[n - kept :]) @ vectors[:, n - kept :].T).float()
+        weights = ((joint[n:] @ vectors[:, n - kept :] / values[n - kept :]) @ vectors[:, n - kept :].T).float()
         scores = []
         for view in self.views:
             error, total = view.mean.new_zeros(2, dtype=torch.float64)

@@ -29,10 +29,10 @@ def read_edges(matrices: np.ndarray, rows: np.ndarray, first: np.ndarray, second
     return band.take((first - first[0]) * matrices.shape[-1] + second, axis=1).astype(np.float32, copy=False)
 
 
-def inner_products(view: View, matrices: np.ndarray, rows: np.ndarray) -> Tensor:
-    """The (rows, rows) float64 Gram matrix of the centred edges, a missing edge being the mean."""
-    gram = torch.zeros(len(rows), len(rows), dtype=torch.float64, device=view.mean.device)
+def inner_products(view: View, matrices: np.ndarray, rows: np.ndarray, first: int) -> Tensor:
+    """Of these subjects' centred edges with the `first` ones': (rows, first) float64. A missing edge is the mean."""
+    gram = torch.zeros(len(rows), first, dtype=torch.float64, device=view.mean.device)
     for block in edge_blocks(view, matrices, rows):
         block = block.nan_to_num_()
-        gram += block @ block.T
+        gram += block @ block[:first].T
     return gram

@@ -8,6 +8,7 @@ from scipy.cluster.hierarchy import cut_tree, ward
 from scipy.cluster.vq import kmeans, vq
 
 from bids_m2gi.science.cbt.gram import inner_products
+from bids_m2gi.science.cbt.sizes import MOST_CLUSTERED
 from bids_m2gi.science.cbt.views import Networks
 
 SAMPLINGS = ("kmeans", "hierarchical", "random")
@@ -16,13 +17,14 @@ DRAWN = 10
 
 
 def clusters(subjects: Networks, sampling: str, rng: np.random.Generator) -> np.ndarray:
-    """Each subject's cluster, by all edges with each view in units of its spread. `random` has one cluster."""
+    """The cluster of each subject, or of the first `MOST_CLUSTERED`. `random` has one cluster.
+
+    They are clustered by all edges, with each view in units of its spread.
+    """
     if sampling == "random":
         return np.zeros(len(subjects), dtype=int)
-    grams = (
-        inner_products(view, subjects.cohort.views[view.name], subjects.rows) / view.spread**2
-        for view in subjects.views
-    )
+    rows, views = subjects.rows[:MOST_CLUSTERED], subjects.cohort.views
+    grams = (inner_products(view, views[view.name], rows, len(rows)) / view.spread**2 for view in subjects.views)
     values, vectors = torch.linalg.eigh(torch.as_tensor(sum(grams)))
     points = (vectors * values.clamp(min=0).sqrt()).cpu().numpy()  # as far apart as the subjects' edges
     if sampling == "hierarchical":

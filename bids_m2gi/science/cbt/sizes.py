@@ -13,6 +13,9 @@ FEWEST_SUBJECTS = 10
 HIDDEN_WIDTH = 1000
 BYTES_A_WEIGHT = 20
 """Five float32 values: the weight, its gradient, Adam's two moments, and the best weight so far."""
+MOST_CLUSTERED = 500
+MOST_IN_BASELINES = 2000
+"""Clustering and the baselines work on pairs of subjects, so of a larger cohort they take this many."""
 LIBRARIES_MB = 400
 BATCH_VALUES = 2**22
 """The most matrix entries in one batch, which bounds the working memory whatever the cohort's size."""
@@ -58,7 +61,8 @@ def fit_mb(model: str, sizes: Mapping[str, int], subjects: int) -> float:
     layers = len(set(map(modality_of, sizes))) if model == "pooling" else 1
     entries = subjects * sum(size**2 for size in sizes.values())
     values = 2 * min(entries, CACHE_VALUES) + 16 * min(entries, BATCH_VALUES)
-    values += subjects * layers * triangle(sizes[smallest(sizes)] + 1) + 2 * (len(sizes) + 4) * subjects**2
+    values += subjects * layers * triangle(sizes[smallest(sizes)] + 1)
+    values += 2 * (len(sizes) + 4) * subjects * min(subjects, MOST_IN_BASELINES)
     return (4 * values + (BYTES_A_WEIGHT * paper_weights(sizes) if model == "paper" else 0)) / 2**20
 
 

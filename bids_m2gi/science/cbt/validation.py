@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from operator import call
 
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.cohort import Cohort
+from bids_m2gi.cohort import EVERYONE, Cohort
 from bids_m2gi.science.cbt.evaluation import evaluate, summarise
+from bids_m2gi.science.cbt.fit import Recipe
 from bids_m2gi.science.cbt.template import Template, train_template
 from bids_m2gi.science.ordering import by_label
 
@@ -37,19 +40,30 @@ def make_folds(cohort: Cohort, count: int, seed: int) -> list[Fold]:
     return [Fold(rows[fold != number], rows[fold == number]) for number in range(count)]
 
 
+def score_fold(cohort: Cohort, recipe: Recipe, reference: str, fold: Fold) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The held-out subjects' scores and deviations, under a model that has not seen them."""
+    refitted = train_template(cohort, recipe, reference, fold.training)
+    deviation = refitted.deviation(cohort, fold.held).set_axis(fold.held)
+    if refitted.reference != reference:  # no reference subject was left to train on
+        deviation = deviation.filter(["participant_id", "group"])
+    return evaluate(refitted, cohort, fold.held, fold.training), deviation
+
+
 def cross_validate(
-    template: Template, cohort: Cohort, folds: list[Fold], mapper: Mapper = map
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The scores of `template`'s recipe, and each subject's deviation under the model that did not see it."""
+    cohort: Cohort, recipe: Recipe, folds: list[Fold], reference: str = EVERYONE, mapper: Mapper = map
+) -> tuple[Template, pd.DataFrame | None, pd.DataFrame]:
+    """Everyone's template, its recipe's scores, and the deviations out of fold. Without folds there are no scores."""
 
-    def run(fold: Fold) -> tuple[pd.DataFrame, pd.DataFrame]:
-        refitted = train_template(cohort, template.recipe, template.reference, fold.training)
-        deviation = refitted.deviation(cohort, fold.held).set_axis(fold.held)
-        if refitted.reference != template.reference:  # no reference subject was left to train on
-            deviation = deviation.filter(["participant_id", "group"])
-        return evaluate(refitted, cohort, fold.held, fold.training), deviation
+    def whole() -> Template:
+        template = train_template(cohort, recipe, reference)
+        template.generator  # noqa: B018 (fitted here, it keeps no core waiting)
+        return template
 
-    scores, deviations = zip(*mapper(run, folds), strict=True)
+    tasks = [whole, *(partial(score_fold, cohort, recipe, reference, fold) for fold in folds)]
+    template, *found = mapper(call, tasks)
+    if not folds:
+        return template, None, template.deviation(cohort)
+    scores, deviations = zip(*found, strict=True)
     columns = template.deviation(cohort, np.arange(0)).columns
     deviation = pd.concat(deviations).sort_index().reindex(columns=columns).reset_index(drop=True)
-    return summarise(list(scores), template, min(len(fold.training) for fold in folds)), deviation
+    return template, summarise(list(scores), template, min(len(fold.training) for fold in folds)), deviation

@@ -12,7 +12,7 @@ from bids_m2gi.job import Run
 from bids_m2gi.resources import thread_limit
 from bids_m2gi.science.cbt.evaluation import evaluate, summarise
 from bids_m2gi.science.cbt.fit import Recipe
-from bids_m2gi.science.cbt.template import Template, train_template
+from bids_m2gi.science.cbt.template import Template
 from bids_m2gi.science.cbt.validation import cross_validate, make_folds
 from bids_m2gi.science.cbt.views import check_views
 from bids_m2gi.steps.template import columns, wording
@@ -59,12 +59,9 @@ def train(
     """Fit the template to everyone, and score it and the subjects' deviations out of fold."""
     cohort, recipe = _subjects(run, views), _recipe(run, model, sampling)
     splits = make_folds(cohort, folds, run.seed_for("template folds"))
-    with fitting(run, cohort, recipe, len(splits)) as mapper:
-        template = train_template(cohort, recipe, reference if reference in cohort.groups else EVERYONE)
-        if splits:
-            scores, deviation = cross_validate(template, cohort, splits, mapper)
-        else:
-            scores, deviation = None, template.deviation(cohort)
+    with fitting(run, cohort, recipe, 1 + len(splits)) as mapper:
+        known = reference if reference in cohort.groups else EVERYONE
+        template, scores, deviation = cross_validate(cohort, recipe, splits, known, mapper)
         write_templates(run.out, template)
         write_subjects(run.out, template, cohort)
         write_deviation(run.out, template, deviation, "out of fold" if splits else "in sample, corrected for optimism")

@@ -1,0 +1,93 @@
+"""How real the synthetic subjects are, beside held-out real ones and a baseline. No figure here is a time."""
+
+import numpy as np
+import pandas as pd
+from _measure import parser_of, real_data, run_parts, show
+from _studies import real_cohort
+
+from bids_m2gi.cohort import Cohort
+from bids_m2gi.science.augment import scores
+from bids_m2gi.science.augment.evaluation import FEWEST, compare, score_half, tabulate
+from bids_m2gi.science.augment.generator import fit_generator
+from bids_m2gi.science.cbt.template import train_template
+from bids_m2gi.science.connectivity import correlation
+from bids_m2gi.science.ordering import shuffled
+from bids_m2gi.science.triangle import edges
+
+
+def by_source(table):
+    own = table[table["metric"].isin([*FEWEST, "passed"])]
+    return own.pivot_table("value", ["view", "source"], "metric")[[*scores.TARGETS, "passed", *list(FEWEST)[:2]]]
+
+
+def _both_halves(cohort, seed):
+    return tabulate(score for half in (0, 1) for score in score_half(cohort, train_template, half, seed))
+
+
+def accuracy(args):
+    """The step's own evaluation, over several random splits: the means, and the worst split of the synthetic ones."""
+    cohorts = {"HCP": real_cohort("hcp", ["DK68"])}
+    if not args.quick:
+        abide = real_cohort("abide")
+        cohorts |= {"ABIDE": abide, "40 of ABIDE": abide.subset(shuffled(abide, np.random.default_rng(100))[:40])}
+    for title, cohort in cohorts.items():
+        table = pd.concat([_both_halves(cohort, seed) for seed in range(100, 100 + args.splits)])
+        show(f"{title}, mean of {args.splits} splits", by_source(table).reset_index())
+        own = table[(table["source"] == "synthetic") & table["metric"].isin(scores.TARGETS)]
+        ranges = own.groupby(["view", "metric"])["value"].agg(lambda x: f"{x.min():.2f} to {x.max():.2f}")
+        show(f"{title}, range of the synthetic scores", ranges.unstack().reset_index())
+        rest = table[~table["metric"].isin([*FEWEST, "passed"])]
+        rest = rest.pivot_table("value", ["metric", "view", "other_view"], "source")
+        show(f"{title}, agreement and utility", rest.reset_index())
+
+
+def halves(cohort):
+    return map(cohort.subset, np.array_split(shuffled(cohort, np.random.default_rng(100)), 2))
+
+
+def scored(title, drawn, held_out, training):
+    for view, matrices in drawn.views.items():
+        yield from compare(view, title, matrices, held_out.views[view], training.views[view])
+
+
+def cases(args):
+    """One split each: the paper's way of drawing, through the default's decoders; gaps; partials."""
+    cohort = real_cohort("abide", ["HarvardOxford"]) if args.quick else real_cohort("abide")
+    training, held_out = halves(cohort)
+    template = train_template(training)
+    generator = fit_generator(training, template.encode(training), template.decode, "paper")
+    found = list(scored("the paper's way", generator.sample(len(held_out), template.decode), held_out, training))
+    found += scored("default", template.sample(len(held_out)), held_out, training)
+
+    view, rng = "HarvardOxford_pearsoncorrelation", np.random.default_rng(0)
+    gaps = Cohort(training.participants, {view: training.views[view].copy()})
+    for matrix in gaps.views[view][::2]:
+        missing = rng.choice(len(matrix), 4, replace=False)
+        matrix[missing] = matrix[:, missing] = np.nan
+    found += scored("half lack 4 regions", train_template(gaps).sample(len(held_out)), held_out, training)
+
+    series = np.load(real_data() / "abide/atlas-HarvardOxford.npz")
+    partials = [correlation(series[s].astype(float), partial=True) for s in cohort.participants["participant_id"]]
+    views = {"HarvardOxford_partialcorrelation": np.array(partials, np.float32)}
+    training, held_out = halves(Cohort(cohort.participants, views))
+    found += scored("partial correlations", train_template(training).sample(len(held_out)), held_out, training)
+    show("ABIDE, one half held out", by_source(tabulate(found)).reset_index())
+
+
+def groups(args):
+    """How much of the real groups' difference in mean edges the synthetic groups have."""
+    cohort = real_cohort("abide", ["HarvardOxford"]) if args.quick else real_cohort("abide")
+    drawn, rows = train_template(cohort).sample(len(cohort)), []
+    for view in cohort.views:
+        real, ours = (
+            np.subtract(*(edges(part.views[view][members]).mean(axis=0) for members in part.groups.values()))
+            for part in (cohort, drawn)
+        )
+        rows.append((view, np.corrcoef(real, ours)[0, 1], real @ ours / (real @ real)))
+    show("Autism minus controls, synthetic against real", pd.DataFrame(rows, columns=["view", "correlation", "slope"]))
+
+
+if __name__ == "__main__":
+    parser = parser_of(__doc__, accuracy, cases, groups)
+    parser.add_argument("--splits", type=int, default=3, help="accuracy: random splits into halves")
+    run_parts(parser.parse_args())

@@ -1,0 +1,125 @@
+"""The template's accuracy on real data, beside its baselines. No figure here is a time.
+
+accuracy   five-fold scores of the default model
+planted    a difference planted in five regions, and each view's effect on a CBT
+ablations  the paper's six variants of --model
+published  the paper's model at full size (only if named: it wants a card)
+"""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import torch
+from _measure import parser_of, run_parts, show
+from _studies import real_cohort
+from joblib import Parallel, delayed
+
+from bids_m2gi.science.cbt import paper
+from bids_m2gi.science.cbt.ablations import ablate
+from bids_m2gi.science.cbt.differences import Compared, separating
+from bids_m2gi.science.cbt.evaluation import evaluate, summarise
+from bids_m2gi.science.cbt.fit import Recipe
+from bids_m2gi.science.cbt.template import train_template
+from bids_m2gi.science.cbt.validation import cross_validate, make_folds
+from bids_m2gi.science.inference.design import comparison_of
+
+
+def by_view(scores):
+    own = scores[(scores["cohort"] == "all") & scores["view"].notna()]
+    own = own.assign(column=own["metric"] + np.where(own["method"] == "pca", " of PCA", ""))
+    wanted = ["r2", "r2 of PCA", "variance_kept", "distance_ratio", "centeredness"]
+    table = own[own["column"].isin(wanted)].pivot(index="view", columns="column", values="value")[wanted].reset_index()
+    return table.assign(**scores.head(2).set_index("metric")["value"])
+
+
+def accuracy(args):
+    """Five-fold scores of the default model."""
+    abide = real_cohort("abide")
+    few = {f"ABIDE, 45 (draw {i})": abide.subset(np.random.default_rng(i).permutation(279)[:45]) for i in range(3)}
+    cohorts = {"ABIDE, 279": abide, **few, "HCP, 50": real_cohort("hcp", ["DK68"])}
+    for title, cohort in list(cohorts.items())[-2 * args.quick :]:
+        show(title, by_view(cross_validate(cohort, Recipe(device=args.device), make_folds(cohort, 5, 0))[1]))
+
+
+def planted(args):
+    """On ABIDE with shuffled groups: a difference of 0.1 in five regions' edges; and each view's effect on a CBT."""
+    cohort, view, rng = real_cohort("abide"), "HarvardOxford_pearsoncorrelation", np.random.default_rng(0)
+    cohort.participants["group"] = rng.permutation(cohort.participants["group"])
+    chosen = np.isin(np.arange(110), rng.choice(110, 5, replace=False))
+    cohort.views[view][cohort.groups["ASD"]] -= 0.1 * ((chosen[:, None] | chosen) & ~np.eye(110, dtype=bool))
+    template = train_template(cohort, Recipe(device=args.device))
+    compared = Compared(cohort.views[view], chosen, {group: own[view] for group, own in template.decoded.items()})
+    comparison, training = comparison_of(cohort.participants, "control"), [f.training for f in make_folds(cohort, 5, 0)]
+    regions = separating({view: compared}, comparison.rows, comparison, training, 1000, 0)[0]
+    table = regions.rename(columns={"region": "planted"})[["rank", "planted", "score", "p_corrected", "stability"]]
+    show("The leading regions", table.head(8))
+    cbts, rows = template.encode(cohort).mean(axis=1), []
+    for name, matrices in cohort.views.items():
+        swapped = template.encode(replace(cohort, views=cohort.views | {name: np.roll(matrices, 1, 0)})).mean(axis=1)
+        rows.append((name, float(np.linalg.norm(swapped - cbts) / np.linalg.norm(cbts))))
+    show("A CBT's relative change when one view is another subject's", pd.DataFrame(rows, columns=["view", "change"]))
+
+
+class Plain(paper.PaperModel):
+    """The paper's model with the libraries' random weights, and with inputs in (0, 1) that are not centred."""
+
+    def start(self, subjects, aside, seed):
+        self.random = torch.Generator(self.device).manual_seed(seed)
+        for view, encoder in zip(self.views, self.encoders, strict=True):
+            shift = self._scaled_mean(view) - 0.5
+            encoder.register_forward_pre_hook(lambda _, inputs, shift=shift: (inputs[0] + shift, *inputs[1:]))
+        for layer in self.modules():
+            if isinstance(layer, paper.GCNConv | torch.nn.Linear):
+                layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] + 0.5, *inputs[1:]))
+
+
+def paper_recipe(args):
+    schedule = replace(paper.PaperModel.schedule, epochs=1, autoencoder_epochs=1) if args.quick else None
+    return Recipe("paper", device=args.device, schedule=schedule)
+
+
+def published(args):
+    """The paper's model at full size; with --plain, without m2gi's start."""
+    torch.manual_seed(0)
+    cohort = real_cohort("abide", args.atlases).subset(np.arange(20 if args.quick else 279))
+    scores, epochs = [], []
+    with patch.object(paper, "PaperModel", Plain if args.plain else paper.PaperModel):
+        for fold in make_folds(cohort, 5, 0)[: args.folds]:
+            template = train_template(cohort, paper_recipe(args), rows=fold.training)
+            scores.append(evaluate(template, cohort, fold.held, fold.training))
+            epochs.append(template.history[-1]["epoch"])
+    title = f"The paper's model{' (plain)' * args.plain}, joint epochs {epochs}"
+    show(title, by_view(summarise(scores, template, len(fold.training))))
+
+
+def _in_worker(function, item):
+    torch.set_num_threads(1)
+    return function(item)
+
+
+def ablations(args):
+    """The six variants of --model."""
+
+    def mapper(function, items):
+        return Parallel(args.workers)(delayed(_in_worker)(function, item) for item in items)
+
+    cohort = real_cohort("abide", args.atlases).subset(np.arange(20 if args.quick else 279))
+    recipe = paper_recipe(args) if args.model == "paper" else Recipe(device=args.device)
+    table = ablate(cohort, recipe, make_folds(cohort, 5, 0)[: args.folds], mapper)
+    table["cell"] = [f"{row.value:.5g}" + (f" (p {row.p:.2g})" if row.p >= 0 else "") for row in table.itertuples()]
+    wide = table.pivot(index="variant", columns="metric", values="cell")
+    show(f"Ablations of {args.model}", wide.loc[table["variant"].unique(), table["metric"].unique()].reset_index())
+
+
+if __name__ == "__main__":
+    parser = parser_of(__doc__, accuracy, planted, ablations, published)
+    parser.set_defaults(parts=(accuracy, planted, ablations))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--model", default="pooling", help="ablations")
+    parser.add_argument("--workers", type=int, default=1, help="ablations")
+    parser.add_argument("--plain", action="store_true", help="published: without m2gi's start")
+    parser.add_argument("--atlases", nargs="+", default=["CC200", "HarvardOxford"])
+    parser.add_argument("--folds", type=int, default=5, help="how many of the five folds to run")
+    run_parts(parser.parse_args())
