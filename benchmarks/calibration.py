@@ -162,7 +162,7 @@ def main():
         )
         print_errors("ABIDE, 36 against 20", real, of_sizes(everyone, 20, 36), PLAIN, 300)
         print_errors("ABIDE, 5 against 5", real, of_sizes(everyone, 5, 5), PLAIN, 1000)
-        print_errors("ABIDE, group follows mean FD", real, by_motion, ABIDE_MODEL, 200)
+        print_errors("ABIDE, group follows mean FD", real, by_motion, ABIDE_MODEL, 1000)
     print_planted(pool, many // 5)
     if real:
         print_agreement(real)

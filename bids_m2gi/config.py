@@ -182,7 +182,12 @@ class Parcellation:
     resolution: int = option(
         3, "The voxel size of the analysis grid, set at the participant level.", Number(int, 1, 12), metavar="MM"
     )
-    n_parcels: tuple[int, ...] = option(tuple(range(2, 11)), "The numbers of parcels.", Number(int, 2, 200), many=True)
+    n_parcels: tuple[int, ...] = option(
+        tuple(range(2, 11)),
+        "The numbers of parcels. Those of the reference atlases inside the seed mask are added.",
+        Number(int, 2, 200),
+        many=True,
+    )
     spatial_weight: float = option(
         0.01, "The coordinates' share of the variance that is clustered.", Number(float, 0, 0.99), metavar="SHARE"
     )

@@ -6,12 +6,13 @@ import hashlib
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from bids_m2gi.dataset.ownership import Owner
 from bids_m2gi.dataset.records import Record, Records
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import M2giError
@@ -86,7 +87,7 @@ class Run:
     @cached_property
     def out(self) -> Writer:
         """Writes to the output folder. What an earlier run of the job wrote, and this one does not, is removed."""
-        return Writer(self.place.output_dir, self.place.links, partial(self.records.announce, self.record))
+        return Writer(self.place.output_dir, self.place.links, Owner(self.records, self.record).announce)
 
     @property
     def scratch(self) -> Path:

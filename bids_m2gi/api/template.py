@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bids_m2gi.cohort import Cohort
+from bids_m2gi.cohort import Cohort, as_cohort, misfit
 from bids_m2gi.dataset.participants import reference_group
 from bids_m2gi.dataset.records import Records
 from bids_m2gi.errors import DataError, UsageError, suggest
@@ -32,6 +32,8 @@ def _chosen(cohort: Cohort, views: Sequence[str] | None) -> Cohort:
     for name in names:
         if name not in cohort.views:
             raise UsageError(f"The cohort has no view '{name}'. {suggest(name, cohort.views)}")
+        if problem := misfit(name, cohort.views[name]):
+            raise DataError(problem)
         for row, matrix in enumerate(cohort.views[name]):
             if not np.array_equal(matrix, matrix.T) and not np.allclose(matrix, matrix.T, 1e-3, 1e-4, equal_nan=True):
                 raise DataError(f"Matrix {row} of the view {name} is not symmetric. Average it with its transpose.")
@@ -58,7 +60,7 @@ def fit_template(
         device: `auto`, `cpu` or `cuda`.
     """
     recipe = Recipe(model, sampling, seed=seed, device=choose_device(device))
-    if len(cohort) < FEWEST_SUBJECTS:
+    if len(as_cohort(cohort)) < FEWEST_SUBJECTS:
         raise DataError(f"The cohort has {len(cohort)} subjects. A template needs at least {FEWEST_SUBJECTS}.")
     cohort = _chosen(cohort, views)
     fits_at_once(cohort, recipe, available_mb())

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bids_m2gi.dataset.files import read_json
+from bids_m2gi.dataset.files import read_json, read_text
+from bids_m2gi.dataset.ownership import RECORDED_SINCE
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError, InvalidDatasetError, WriteError
 from bids_m2gi.release import __version__
@@ -91,16 +92,17 @@ def claim_output(folder: Path, links: Mapping[str, Path], synthetic: bool) -> No
     out = Writer(folder)
     before = read_description(folder)
     ours = _description(before.get("Name", "m2gi outputs"), **{"Synthetic": True} if synthetic else {})
-    ours["DatasetLinks"] = before.get("DatasetLinks", {}) | {name: path.as_uri() for name, path in links.items()}
+    ours["DatasetLinks"] = (before.get("DatasetLinks") or {}) | {name: path.as_uri() for name, path in links.items()}
     if before | ours != before:
         out.json(DESCRIPTION, before | ours)
     if not (folder / "README").exists():
         out.data("README", README)
-    ignored = (folder / ".bidsignore").read_text().splitlines() if (folder / ".bidsignore").exists() else []
+    ignored = read_text(folder / ".bidsignore").splitlines() if (folder / ".bidsignore").exists() else []
     if set(IGNORED) - set(ignored):
         out.data(".bidsignore", "\n".join(dict.fromkeys([*ignored, *IGNORED])) + "\n")
     try:
-        (folder / "logs").mkdir(exist_ok=True)
+        (folder / RECORDED_SINCE).parent.mkdir(parents=True, exist_ok=True)
+        (folder / RECORDED_SINCE).open("a").close()
         (folder / "logs" / "m2gi.log").open("a").close()
     except OSError as error:
         raise WriteError(

@@ -4,6 +4,7 @@ pybids is handed the selected subjects' files, and walks nothing: its own walk l
 passes over links that are not fetched, and takes entities from the names of the folders above the dataset.
 """
 
+import codecs
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -127,5 +128,9 @@ def _layout(dataset: Path, files: list[Path], sidecars: list[Path]) -> BIDSLayou
     except (OSError, TypeError, ValueError, AttributeError, BIDSConflictingValuesError) as error:
         for sidecar in sidecars:
             read_json(sidecar)  # says what is wrong, where pybids does not
+            if sidecar.read_bytes().startswith(codecs.BOM_UTF8):
+                raise DataError(
+                    f"{sidecar} starts with a byte-order mark, which JSON forbids. Save it without."
+                ) from None
         cause = " ".join(str(error.__cause__ or error).split())
         raise DataError(f"{error if error.__cause__ else dataset}: {cause.rstrip('.')}. Correct the sidecar.") from None

@@ -4,7 +4,18 @@ from pathlib import Path
 
 import numpy as np
 
-from bids_m2gi.dataset.tables import Block, Row, is_missing, is_number, refuse_thousands, tidy, to_numbers, unique_names
+from bids_m2gi.dataset.tables import (
+    Block,
+    Row,
+    counts_up,
+    is_missing,
+    is_number,
+    read_cells,
+    refuse_thousands,
+    tidy,
+    to_numbers,
+    unique_names,
+)
 from bids_m2gi.errors import DataError
 
 MAX_REGIONS = 2500
@@ -16,18 +27,34 @@ def check_size(n_regions: int, path: Path) -> None:
 
 
 def read_series(path: Path) -> tuple[list[str], np.ndarray]:
-    """Region names, and their series (volumes, regions)."""
-    regions, values = Block.read(path).columns()
+    """Region names, and their series (volumes, regions). A first column that rises evenly is an index or the time."""
+    regions, values = Block.of(read_cells(path, MAX_REGIONS + 1), path).columns()
+    steps = np.diff(values[:, 0])
+    if len(steps) > 5 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.05, atol=0):
+        regions, values = regions[1:], values[:, 1:]
     check_size(len(regions), path)
     return regions, values
 
 
 def read_matrix(path: Path) -> tuple[list[str] | None, np.ndarray]:
     """Region names, if the file has them, and a symmetric matrix. The diagonal is as the file has it."""
-    regions, rows = _named_rows(Block.read(path).rows, path)
+    cells = read_cells(path, MAX_REGIONS + 1)
+    regions, rows = _named_rows(cells if _needs_empty_rows(cells) else Block.of(cells, path).rows, path)
     check_size(len(rows), path)
     refuse_thousands((cell for row in rows for cell in row), ".", path)
     return regions, symmetric(to_numbers(rows, path), path)
+
+
+def _needs_empty_rows(cells: list[Row]) -> bool:
+    """Whether rows of empty cells belong to the matrix: as a bare triangle's tip, or as named regions without data."""
+    size = len(cells[0]) if cells else 0
+    has_header = len(cells) == size + 1 and all(cells[0])
+    body = cells[has_header:]
+    if len(body) != size or any(len(row) != size for row in body) or all(map(any, body)) or not any(map(any, body)):
+        return False
+    empty = [place for place, row in enumerate(body) if not any(row)]
+    is_triangle = empty in ([0], [size - 1]) and not any(row[place] for place, row in enumerate(body))
+    return is_triangle or (has_header and not any(row[place] for row in body for place in empty))
 
 
 def _named_rows(rows: list[Row], path: Path) -> tuple[list[str] | None, list[Row]]:
@@ -41,17 +68,24 @@ def _named_rows(rows: list[Row], path: Path) -> tuple[list[str] | None, list[Row
             f"{path} is not a square matrix: it has {len(rows)} rows of {len(header)} cells. "
             "Give one row and one column for each region."
         )
-    corner = header[0] or ("node" if rows[-1][-1] else "")  # an empty corner is a number only on an empty diagonal
-    if not has_column and (is_number(corner) or is_missing(corner)):
+    has_names = counts_up(header[1:]) or not all(map(_is_value, header))
+    is_corner = not header[0] and (has_names or rows[-1][-1])  # else it is the start of an empty diagonal
+    if not (has_column or is_corner) and _is_value(header[0]):
         return None, rows
     column = titled.index("node") if has_column else 0
     names = [row.pop(column) for row in rows][1:]
     regions = unique_names(header, path, "region")
+    if counts_up(names) and set(regions) != set(names):
+        return regions, body
     spelled = str if set(regions) == set(names) else tidy
     by_name = dict(zip(map(spelled, unique_names(names, path, "region")), body, strict=True))
     if sorted(by_name) != sorted(map(spelled, regions)):
         raise DataError(f"{path} names other regions in its column of names than in its header. Make them the same.")
     return regions, [by_name[spelled(region)] for region in regions]
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or is_missing(cell)
 
 
 def symmetric(matrix: np.ndarray, path: Path) -> np.ndarray:

@@ -15,7 +15,10 @@ from bids_m2gi.dataset.naming import as_label
 from bids_m2gi.dataset.tables import is_number, read_named, tidy, to_numbers, unique_names
 from bids_m2gi.errors import DataError, UsageError, suggest
 
-_ID_COLUMNS = ("participant_id", "participantid", "participant", "subject_id", "subject", "sub_id", "sub", "id")
+_ID_COLUMNS = (
+    *("participant_id", "participant.id", "participantid", "participant"),
+    *("subject_id", "subject.id", "subject", "sub_id", "sub", "id"),
+)
 _CONTROLS = re.compile(r"(healthy|normal)?(controls?|ctrl|ctl|con)(group)?|hcs?|healthy|normal|nc|cn|tdc?|tc|typical")
 TEXT_COLUMNS = ("participant_id", "group", "group_name")
 

@@ -109,6 +109,10 @@ class Records:
             return (self.root / file).stat().st_size
         return None
 
+    def begun(self, name: str) -> list[str]:
+        """The files that a job has begun to write since it last succeeded."""
+        return self._file(name, ".begun").read_text(encoding="utf-8").split("\n")[:-1] if self.interrupted(name) else []
+
     def announce(self, record: Record, path: Path) -> None:
         """Note a file before it is written, so that it is known even if the job is killed."""
         file = path.relative_to(self.root).as_posix()
@@ -150,12 +154,10 @@ class Records:
         """A file whose size has changed since the job wrote it is someone's own work, and stays."""
         record = self.get(name)
         stale = {file for file, size in record.files.items() if self._size(file) == size} if record else set()
-        if self.interrupted(name):
-            begun = self._file(name, ".begun").read_text(encoding="utf-8").split("\n")[:-1]
-            stale |= set(begun)
-            if len(begun) > len(keep):  # an earlier try was cut off, perhaps in the middle of a file
-                self._remove_partial([self._file(name), *(self.root / file for file in begun)])
-        for file in stale - keep:
+        begun = self.begun(name)
+        if len(begun) > len(keep):  # an earlier try was cut off, perhaps in the middle of a file
+            self._remove_partial([self._file(name), *(self.root / file for file in begun)])
+        for file in {*stale, *begun} - keep:
             path = self.root / file
             if ".." not in path.parts[len(self.root.parts) :] and path.is_relative_to(self.root):
                 path.unlink(missing_ok=True)

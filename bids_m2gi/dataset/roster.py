@@ -50,11 +50,12 @@ def draw_up(
             f"{root} holds no subject with usable participant-level outputs{f' ({reasons})' if reasons else ''}. "
             "Run the participant level into this folder first."
         )
-    people = _people(list(indexes), table, group_column)
+    people = _people(root, list(indexes), table, group_column)
     motion = pd.Series([_mean_fd(index, task) for index in indexes.values()])
-    if motion.notna().any():
-        stated = pd.to_numeric(people["mean_fd"], errors="coerce") if "mean_fd" in people else np.nan
-        people["mean_fd"] = motion.fillna(stated)
+    if "mean_fd" in people:
+        motion = motion.fillna(pd.to_numeric(people["mean_fd"].astype(str).str.replace(",", "."), errors="coerce"))
+    if motion.notna().any() or "mean_fd" in people:
+        people["mean_fd"] = motion
     synthetic = _common({subject: {"synthetic": index.synthetic} for subject, index in indexes.items()})["synthetic"]
     settings = _common({subject: index.settings for subject, index in indexes.items()})
     return Roster(people, task, settings, synthetic, dict(sorted(absent.items())))
@@ -73,9 +74,16 @@ def _finished(root: Path, subjects: Sequence[str]) -> tuple[dict[str, SubjectInd
             absent[subject] = "the participant level was interrupted"
         elif file.exists():
             indexes[subject] = read_index(file)
+            _check_unchanged(root, indexes[subject], record.files if record else {})
         else:
             absent[subject] = "the participant level has not been run"
     return indexes, absent
+
+
+def _check_unchanged(root: Path, index: SubjectIndex, sizes: Mapping[str, int]) -> None:
+    for file in (file for network in index.networks for file in (network.matrix, network.metrics) if file):
+        if file in sizes and (root / file).is_file() and (root / file).stat().st_size != sizes[file]:
+            raise DataError(f"{root / file} is damaged or was edited. Run the participant level again to renew it.")
 
 
 def _one_task(indexes: Iterable[SubjectIndex], wanted: Sequence[str]) -> str | None:
@@ -110,21 +118,36 @@ def _mean_fd(index: SubjectIndex, task: str | None) -> float:
     return float(np.average([fd for fd, _ in known], weights=[weight for _, weight in known])) if known else np.nan
 
 
-def _people(subjects: list[str], table: Path | None, group_column: str | None) -> pd.DataFrame:
+def _people(root: Path, subjects: list[str], table: Path | None, group_column: str | None) -> pd.DataFrame:
     people = pd.DataFrame({"participant_id": subjects})
     if table is None:
         if group_column:
             raise MissingInputError("--group-column needs a participants.tsv. Name one with --participants-file.")
         return people
     listed = read_participants(table, group_column)
-    if "group" in listed and not listed["participant_id"].isin(subjects).any():
-        raise DataError(
-            f"{table} lists none of the subjects: it has {listing(listed['participant_id'], 3)}, and they are "
-            f"{listing(subjects, 3)}. Write the ids as the folders have them, with any leading zeros."
-        )
+    if "group" in listed:
+        _check_ids(table, set(listed["participant_id"]), subjects, subjects_in(root))
     people = people.merge(listed, how="left", on="participant_id")
     has_groups = "group" not in people or people["group"].notna().any()
     return people if has_groups else people.drop(columns=["group", "group_name"])
+
+
+def _check_ids(table: Path, listed: set[str], subjects: list[str], folders: list[str]) -> None:
+    """Refuse a table that has none of the subjects, or has some without their zeros or in another case."""
+
+    def bare(subject: str) -> str:
+        return subject.removeprefix("sub-").lstrip("0").casefold()
+
+    strays = {bare(name): name for name in listed.difference(folders)}
+    twins = {
+        subject: strays[bare(subject)] for subject in subjects if subject not in listed and bare(subject) in strays
+    }
+    if twins or listed.isdisjoint(subjects):
+        raise DataError(
+            f"{table} lists {'only some' if listed.intersection(subjects) else 'none'} of the subjects: it has "
+            f"{listing(twins.values() or sorted(listed), 3)}, and they are {listing(twins or subjects, 3)}. "
+            "Write the ids as the folders have them, with any leading zeros."
+        )
 
 
 def _common(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

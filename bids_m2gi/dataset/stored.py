@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import orjson
 import pandas as pd
 
 from bids_m2gi.dataset.files import read_text, require
+from bids_m2gi.dataset.tables import tidy
 from bids_m2gi.errors import DataError, listing
 
 _FORM: dict[str, Any] = {"sep": "\t", "na_values": ["n/a"], "keep_default_na": False}
@@ -32,6 +33,8 @@ def read_stored_tables(files: Mapping[int, Path], kinds: Mapping[str, type]) -> 
     """The leading columns of tables with one header, parsed as one text. `row` holds each file's key."""
     bodies = [read_text(path).rstrip("\n").partition("\n")[2] for path in files.values()]
     try:
+        if not all(bodies):
+            raise ValueError("a table has no row")
         text = io.BytesIO("\n".join(bodies).encode())
         table = pd.read_csv(text, names=list(kinds), usecols=range(len(kinds)), dtype=dict(kinds), **_FORM)
         return table.assign(row=np.repeat(list(files), [1 + body.count("\n") for body in bodies]))
@@ -41,18 +44,22 @@ def read_stored_tables(files: Mapping[int, Path], kinds: Mapping[str, type]) -> 
         raise _damaged(next(iter(files.values()))) from None
 
 
-def _numbers(lines: Iterable[str], width: int, path: Path) -> np.ndarray:
+def _numbers(lines: list[str], width: int, path: Path) -> np.ndarray:
     """Rows as float32. Parsing them as JSON is several times as fast as any table reader."""
     text = "],[".join(lines).replace("\t", ",").replace("n/a", "null")
     try:
-        return np.array(orjson.loads(f"[[{text}]]"), np.float32).reshape(-1, width)
+        return np.array(orjson.loads(f"[[{text}]]"), np.float32).reshape(len(lines), width)
     except (ValueError, TypeError):
         raise _damaged(path) from None
 
 
+def _names(line: str) -> list[str]:
+    return next(csv.reader([line], delimiter="\t"))
+
+
 def _header_and_lines(path: Path) -> tuple[list[str], list[str]]:
     header, *lines = read_text(path).splitlines() or [""]
-    return next(csv.reader([header], delimiter="\t")), lines
+    return _names(header), lines
 
 
 def read_stored_series(path: Path) -> tuple[list[str], np.ndarray]:
@@ -64,9 +71,16 @@ def read_stored_series(path: Path) -> tuple[list[str], np.ndarray]:
 def read_stored_matrix(path: Path) -> tuple[list[str], np.ndarray]:
     """Region names, and their matrix."""
     header, lines = _header_and_lines(path)
-    if len(lines) != len(header) - 1:
+    rows = [line.partition("\t") for line in lines]
+    if _names("\t".join(name for name, _, _ in rows)) != header[1:]:
         raise _damaged(path)
-    return header[1:], _numbers((line.partition("\t")[2] for line in lines), len(lines), path)
+    return header[1:], _numbers([numbers for _, _, numbers in rows], len(rows), path)
+
+
+def _spelled_as(known: Set[str], regions: list[str]) -> list[str]:
+    """A new name that differs from a known, absent one only in case or spacing is that region."""
+    absent = {tidy(name): name for name in sorted(known - set(regions))}
+    return [name if name in known else absent.pop(tidy(name), name) for name in regions]
 
 
 def read_stack(files: Sequence[Path | None]) -> tuple[list[str], np.ndarray]:
@@ -77,6 +91,7 @@ def read_stack(files: Sequence[Path | None]) -> tuple[list[str], np.ndarray]:
         if path is None:
             continue
         regions, matrix = read_stored_matrix(path)
+        regions = _spelled_as(places.keys(), regions)
         if places and 2 * len(places.keys() & regions) < min(len(places), len(regions)):
             raise DataError(
                 f"{path} names its regions ({listing(regions, 3)}) otherwise than the subjects before it "

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -16,7 +17,7 @@ from bids_m2gi.dataset.files import read_text, require
 from bids_m2gi.errors import DataError, listing
 
 MAX_TABLE_MB = 1000
-MISSING = frozenset({"", "n/a", "na", "nan", "#n/a", "null"})
+MISSING = frozenset({"", "n/a", "na", "nan", "#n/a", "null", "<na>", "."})
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE | re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _COMMENT = re.compile(r"#(?!N/A|[;,])[^\t]*")
@@ -44,24 +45,56 @@ def _separator(lines: list[str]) -> str:
     return next((mark for mark in _SEPARATORS if 2 * sum(mark in line for line in sample) > len(sample)), "\t")
 
 
-def read_rows(path: Path) -> list[Row]:
-    """The stripped cells of each row that has any, without leading `#` comments or empty columns on the right."""
+def read_cells(path: Path, widest: float = math.inf) -> list[Row]:
+    """The stripped cells of each line after any leading `#` comments. A table wider than `widest` is not parsed."""
     if require(path).stat().st_size > MAX_TABLE_MB * 2**20:
         raise DataError(f"{path} is larger than the limit of {MAX_TABLE_MB} MB for a table. Split it.")
-    lines = list(dropwhile(_COMMENT.fullmatch, filter(str.strip, read_text(path).split("\n"))))
-    separator = _separator([line.strip(" ") for line in lines])
-    text = "\n".join(line.strip(" ") for line in lines)
+    lines = list(dropwhile(_COMMENT.fullmatch, filter(None, (line.strip(" ") for line in read_text(path).split("\n")))))
+    separator = _separator([line for line in lines if line.strip()])
+    if (width := max((sum(map(bool, line.split(separator))) for line in lines[-3:]), default=0)) > widest:
+        raise DataError(f"{path} has {width:,} columns, past the limit of {widest:,}. Use an atlas of fewer regions.")
     try:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
-        rows = [row for row in (list(map(str.strip, cells)) for cells in reader) if any(row)]
+        reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, skipinitialspace=True, strict=False)
+        rows = [list(map(str.strip, cells)) for cells in reader]
     except csv.Error as error:
         raise DataError(f"{path} cannot be read as a table ({error}). Check its quotation marks.") from None
-    if rows and text.count('"') % 2 and "\n" in rows[-1][-1]:
-        opened = rows[-1][-1].split()[0][:40]
-        raise DataError(f"{path} opens a quotation mark before '{opened}', and does not close it. Close or remove it.")
+    if len(rows) < len(lines):
+        _check_quotes(rows, separator, sum(line.count('"') for line in lines) % 2 == 1, path)
+    if _has_row_names(rows, all(line.startswith('"') for line in lines), separator):
+        rows[0].insert(0, "")
+    return rows
+
+
+def _check_quotes(rows: list[Row], separator: str, is_odd: bool, path: Path) -> None:
+    """A cell may have several lines, but not swallow the rest of the file or whole rows."""
+    for row in rows:
+        for cell in (cell for cell in row if "\n" in cell):
+            if (is_odd and cell is rows[-1][-1]) or cell.count(separator) >= max(len(row) - 1, 1):
+                opened = cell.split()[0][:40]
+                raise DataError(
+                    f"{path} opens a quotation mark before '{opened}', and does not close it in that row. "
+                    "Close or remove it."
+                )
+
+
+def _has_row_names(rows: list[Row], is_quoted: bool, separator: str) -> bool:
+    """R's `write.table` puts a name or a number before each row, and nothing above them."""
+    if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) + 1 for row in rows[1:]):
+        return False
+    return is_quoted or (separator != "," and any(row[-1] for row in rows[1:]) and counts_up([r[0] for r in rows[1:]]))
+
+
+def counts_up(cells: Sequence[str]) -> bool:
+    """Whether cells only number their rows or columns, from 0 or 1."""
+    return any(list(cells) == [str(start + place) for place in range(len(cells))] for start in (0, 1))
+
+
+def trimmed(cells: list[Row], path: Path) -> list[Row]:
+    """The rows that hold anything, without empty columns on the right."""
+    rows = list(filter(any, cells))
     if not rows:
         raise DataError(f"{path} is empty. Make or copy the file again.")
-    width = max(_filled(row) for row in rows)
+    width = max(map(_filled, rows))
     return [row[:width] for row in rows]
 
 
@@ -113,12 +146,16 @@ def unique_names(names: Sequence[str], path: Path, what: str) -> list[str]:
 def read_named(path: Path, keys: Collection[str]) -> tuple[pd.DataFrame, str]:
     """A table of text with `tidy` column names and None where a value is missing, and its key column.
 
-    The header is the first row that has one of the `keys`.
+    The header is the first of the fullest rows that have one of the `keys`: a title may have one too.
     """
-    rows = read_rows(path)
-    start = next((index for index, row in enumerate(rows) if any(tidy(cell) in keys for cell in row)), None)
-    if start is None:
-        raise DataError(f"{path} has no column named {next(iter(keys))}. Add a header row with that name.")
+    rows = trimmed(read_cells(path), path)
+    keyed = [index for index, row in enumerate(rows) if any(tidy(cell) in keys for cell in row)]
+    if not keyed:
+        raise DataError(
+            f"{path} has no column named {next(iter(keys))}: its first row reads as {listing(map(repr, rows[0]), 4)}. "
+            "Add a header row with that name, or save the table with tabs."
+        )
+    start = max(keyed[:2], key=lambda index: sum(map(bool, rows[index])))
     header = [tidy(cell) for cell in rows[start]]
     unique_names([name for name in header if name], path, "column")
     for row in rows[start + 1 :]:
@@ -141,7 +178,11 @@ class Block:
 
     @classmethod
     def read(cls, path: Path) -> "Block":
-        rows = read_rows(path)
+        return cls.of(read_cells(path), path)
+
+    @classmethod
+    def of(cls, cells: list[Row], path: Path) -> "Block":
+        rows = trimmed(cells, path)
         width = max(len(row) for row in rows[-3:])
         titles = 0
         while titles < len(rows) - 1 and _is_title(rows[titles], width):

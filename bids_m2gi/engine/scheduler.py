@@ -89,6 +89,14 @@ class _Pool(plugins.MultiProcPlugin):
         super()._send_procs_to_workers(updatehash, graph)
         wait([self._task_obj[task] for task, _ in self.pending_tasks], return_when=FIRST_COMPLETED)
 
+    def _submit_job(self, node: Node, updatehash: bool = False) -> int:
+        """A worker starts with its first job, and inherits the mask: Ctrl-C cannot break into its imports."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            return super()._submit_job(node, updatehash)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
     def _get_result(self, taskid: int) -> Any:
         future = self._task_obj[taskid]
         return future.result() if future.done() else None

@@ -1,8 +1,11 @@
 """The group level: the roster, then each step that was asked for, then the report."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
+
+from pandas.api.types import is_numeric_dtype
 
 from bids_m2gi.config import GROUP_STEPS, Config
 from bids_m2gi.dataset.derivative import subjects_in
@@ -63,7 +66,9 @@ def _check_options(config: Config, study: Study) -> None:
     """Refuse at the start what a later step would, and what only the participant level can change."""
     groups = config.groups
     study.reference_group(groups.reference_group)
-    study.adjustment(groups)
+    for name in study.adjustment(groups)[0]:
+        if re.match(r"site|scanner|cent(re|er)", name) and is_numeric_dtype(study.participants[name]):
+            log.warning("--covariates fits %s as a straight line. If it codes sites, use --site-column.", name)
     check_settled(config, study)
     if "template" in groups.steps:
         template.check(config, study)

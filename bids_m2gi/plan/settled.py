@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from bids_m2gi.cohort import modality_of
 from bids_m2gi.config import Config, Networks, flag
 from bids_m2gi.dataset.confounds import strategy_mark
 from bids_m2gi.dataset.naming import as_label, view_entities
@@ -26,6 +27,9 @@ def check_settled(config: Config, study: Study) -> None:
             raise UsageError(
                 f"--atlases: no subject in {study.root} has {name}. Run the participant level with it first."
             )
+    functional = {view_entities(view)["atlas"] for view in study.views("brain") if modality_of(view) == "functional"}
+    if 0 < len(config.parcels.atlases) < len(functional):
+        log.warning("--atlases chooses at the participant level. The group level uses %s.", listing(sorted(functional)))
     sessions = {run.source["ses"] for subject in study.subjects for run in study.runs(subject) if "ses" in run.source}
     if config.selection.session_label and (others := sessions - set(config.selection.session_label)):
         raise UsageError(

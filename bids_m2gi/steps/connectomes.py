@@ -136,7 +136,7 @@ def _spare(run: Run, selected: list[Entities], others: list[Entities]) -> None:
         file for file in (earlier.files if earlier else ()) if concerns(file, others) and not concerns(file, selected)
     ]
     for file in spared:
-        run.out.announce(run.out.root / file)
+        run.records.announce(run.record, run.out.root / file)
     if spared:
         run.note("The outputs of runs that were selected earlier stay, but only this selection enters the group level.")
 
@@ -149,10 +149,9 @@ def _describe(run: Run, inputs: Inputs, settings: Networks, min_coverage: float)
         run.methods(f"A parcel with less than {min_coverage:.0%} of its voxels covered was treated as missing.")
     if inputs.scans or inputs.functional:
         measures = " and ".join(kinds[kind] for kind in settings.connectivity)
-        run.methods(
-            f"Functional connectivity was {measures} between parcels. "
-            "A person's runs were combined as the mean of Fisher's z, weighted by the data kept."
-        )
+        run.methods(f"Functional connectivity was {measures} between parcels.")
+    if any("desc-combined" in file and "/func/" in file for file in run.record.files):
+        run.methods("A person's runs were combined as the mean of Fisher's z, weighted by the data kept.")
     if inputs.reconstructions:
         sides = "kept apart" if settings.separate_hemispheres else "averaged"
         run.methods(

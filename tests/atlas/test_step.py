@@ -156,7 +156,11 @@ def test_a_users_masks_no_splits_and_a_rerun_that_leaves_nothing_stale(m2gi, sma
     nib.save(
         nib.Nifti1Image(fine, nib.affines.from_matvec(np.diag([-2.0, 2, 2]), [0, -50, -20])), tmp_path / "left.nii"
     )
+    assert m2gi(source, out, *OPTIONS, "--n-parcels", 3, "--n-splits", 1, "-w", tmp_path / "scratch") == 0
+    written = one(out, "*allWard3_*dseg.nii.gz").stat().st_mtime_ns
+    shutil.rmtree(tmp_path / "scratch")
     assert m2gi(source, out, *OPTIONS, "--n-parcels", 3, "--n-splits", 1) == 0
+    assert one(out, "*allWard3_*dseg.nii.gz").stat().st_mtime_ns == written
     assert m2gi(source, out, *OPTIONS, "--n-parcels", 2, "--n-splits", 0, "--seed-mask", tmp_path / "left.nii") == 0
     assert table(out, "*allWard2_*dseg.tsv")["side"].tolist() == ["left", "left"]
     assert not [*out.rglob("*Kmeans3*"), *out.rglob("*probseg*"), *out.rglob("*evidence*"), *out.rglob("halves*")]

@@ -13,7 +13,7 @@ from bids_m2gi.dataset.freesurfer import read_aparc
 from bids_m2gi.dataset.matrices import read_matrix, read_series
 from bids_m2gi.dataset.participants import group_labels, read_participants, reference_group
 from bids_m2gi.dataset.qsirecon import read_connectivity
-from bids_m2gi.dataset.stored import read_stored_matrix
+from bids_m2gi.dataset.stored import read_stored_matrix, read_stored_series, read_stored_table, read_stored_tables
 from bids_m2gi.dataset.writing import Writer
 from bids_m2gi.errors import DataError, M2giError, UsageError
 
@@ -74,6 +74,59 @@ def test_other_layouts_of_a_matrix(path, text):
     np.testing.assert_array_equal(np.nan_to_num(found), [[0, -0.5], [-0.5, 0]])
 
 
+WEIGHTS = np.array([[np.nan, 7, 2.5, 4], [7, np.nan, 5, 0], [2.5, 5, np.nan, 9], [4, 0, 9, np.nan]])
+
+
+@pytest.mark.parametrize("names", [None, [*"abcd"]])
+@pytest.mark.parametrize(("header", "index"), [(True, True), (True, False), (False, False)])
+@pytest.mark.parametrize("kept", [np.ones((4, 4)), np.tri(4), np.tri(4).T])
+def test_what_pandas_saves_of_a_matrix_without_a_diagonal(path, names, header, index, kept):
+    pd.DataFrame(np.where(kept, WEIGHTS, np.nan), names, names).to_csv(path, header=header, index=index)
+    regions, found = read_matrix(path)
+    assert regions == (names or [*"0123"] if header else None)
+    np.testing.assert_array_equal(found, WEIGHTS)
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("missing", range(4))
+def test_a_named_region_without_data_stays_in_its_place(path, index, missing):
+    matrix = pd.DataFrame(np.nan_to_num(WEIGHTS), [*"abcd"], [*"abcd"])
+    matrix.iloc[missing] = matrix.iloc[:, missing] = np.nan
+    matrix.to_csv(path, index=index)
+    np.testing.assert_array_equal(read_matrix(path)[1], matrix)
+
+
+@pytest.mark.parametrize(
+    "text", ['"V1" "V2"\n"1" 1 0.5\n"2" 0.5 1', "V1\tV2\n1\t1\t0.5\n2\t0.5\t1", '"","V1","V2"\n"1",1,0.5\n"2",0.5,1']
+)
+def test_what_r_saves(path, text):
+    path.write_text(text)
+    for read in (read_matrix, read_series):
+        regions, values = read(path)
+        assert (regions, values.tolist()) == (["V1", "V2"], [[1, 0.5], [0.5, 1]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"participant.id" "group" "age"\n"1" "sub-01" "HC" 41.5\n"2" "sub-02" "POAG" NA\n"3" "sub-03" "HC" 50',
+        "Subject,Demographics\nid,group,age\n01,HC,41.5\n02,POAG,.\n03,HC,50",
+        'id,group,age,note\n01,HC,41.5,"moved,\ntwice"\n02,POAG,<NA>,\n03,HC,50,',
+    ],
+)
+def test_participants_from_r_and_spss_and_under_a_title_that_could_be_a_header(path, text):
+    path.write_text(text)
+    expected = pd.DataFrame(PEOPLE[1:], columns=PEOPLE[0])
+    pd.testing.assert_frame_equal(read_participants(path)[PEOPLE[0]], expected, check_dtype=False)
+
+
+@pytest.mark.parametrize("first", [np.arange(20), (np.arange(20) * 0.735).round(2)])
+def test_an_index_or_a_time_is_no_region(path, first):
+    values = np.random.default_rng(0).normal(size=(20, 2))
+    pd.DataFrame({"X": first, "a": values[:, 0], "b": values[:, 1]}).to_csv(path, index=False)
+    assert read_series(path)[0] == ["a", "b"]
+
+
 @given(savers())
 def test_series_and_label_tables(path, save):
     path.write_bytes(save([["a", "b", "c"], [0.5, None, -1.25], [1.5, None, 2.0], [1e-7, None, 3.0]]))
@@ -110,7 +163,8 @@ WORDS = [
     "# ColHeaders StructName ThickAvg",
 ]
 READERS = [
-    *(read_participants, read_matrix, read_series, read_stored_matrix, read_label_table),
+    *(read_participants, read_matrix, read_series, read_label_table, read_stored_matrix, read_stored_series),
+    *(read_stored_table, lambda path: read_stored_tables({0: path}, {"metric": object, "value": float})),
     *(lambda path: read_aparc(path, "thickness"), lambda path: Confounds.read(path, 2)),
     lambda path: list(read_connectivity(path)),
 ]
@@ -141,6 +195,11 @@ def test_a_reader_succeeds_or_names_the_file(path, read, content):
         (read_series, "a\ta\n1\t2\n", "repeats the column a"),
         (read_series, "a\tb\n1\tx\n", "'x' where a number belongs"),
         (read_series, "\t".join(f"r{i}" for i in range(2501)) + "\n" + "\t".join("1" * 2501), "2 to 2,500"),
+        (read_matrix, ",".join("1" * 4000), "4,000 columns, past the limit"),
+        (read_stored_matrix, "Node\ta\tb\nb\t0.5\t1\na\t1\t0.5\n", "was edited"),
+        (read_stored_matrix, "Node\ta\tb\na\t1,0\t0,5\nb\t0,5\t1,0\n", "was edited"),
+        (read_participants, 'id\tgroup\tnote\n1\ta\t"\n2\tb\t\n3\ta\t"\n', "does not close it"),
+        (read_participants, "id,age,group\n1,41,5,a\n2,50,5,b\n", "more cells than the header"),
         (read_participants, "participant_id\tgroup\nsub-01\ta\n01\tb\n", "repeats the participant sub-01"),
         (read_participants, 'id\tgroup\n1\t"a\n2\tb\n', "does not close it"),
         (read_participants, "#\tid\n1\t7\n2\t7\n", "repeats the participant sub-7"),

@@ -1,9 +1,11 @@
 """A rerun does only what changed, leaves nothing stale, and touches nothing that m2gi did not write."""
 
 import json
+import shutil
+import time
 
 import pytest
-from builders import QUICK, add_run, add_series, describe, digests, one, table
+from builders import QUICK, REGIONS, add_run, add_series, describe, digests, one, table
 
 import bids_m2gi
 
@@ -17,7 +19,7 @@ def times(root):
 def rewritten(m2gi, root, out, *arguments):
     before = times(out)
     assert m2gi(root, out, *arguments) == 0
-    return {name for name, time in times(out).items() if before.get(name) != time}
+    return {name for name, now in times(out).items() if before.get(name) != now}
 
 
 def test_only_what_changed_is_redone(m2gi, tmp_path):
@@ -101,3 +103,65 @@ def test_load_cohort_pools_no_subjects_that_the_group_level_would_refuse(m2gi, t
     assert m2gi(root, out, "participant", *QUICK, "--participant-label", "02") == 0
     with pytest.raises(bids_m2gi.M2giError, match="differ in --denoise-strategy"):
         bids_m2gi.load_cohort(out)
+
+
+@pytest.fixture
+def studied(m2gi, tmp_path):
+    """Six subjects' series and their participant level."""
+    root, out = tmp_path / "in", tmp_path / "out"
+    for number in range(7, 13):
+        add_series(root, f"{number:02d}")
+    assert m2gi(root, out, "participant", "--n-nulls", 0) == 0
+    return root, out
+
+
+def test_a_users_file_under_an_outputs_name_stops_every_run_and_stays(m2gi, studied, capsys):
+    mine = studied[1] / "group/participants.tsv"
+    mine.parent.mkdir()
+    mine.write_text("id\tDiagnosis\n07\ta\n")
+    for _ in range(2):
+        assert m2gi(*studied, "group", "--steps", "average") == 73
+    assert f"{mine} is in the way" in capsys.readouterr().err and "Diagnosis" in mine.read_text()
+
+
+def test_an_edited_output_is_renewed_and_the_edit_is_kept(m2gi, studied):
+    group, methods = (*studied, "group", "--steps", "average"), studied[1] / "logs/CITATION.md"
+    assert m2gi(*group) == 0
+    ours = methods.read_text()
+    methods.write_text("polished")
+    assert m2gi(*group) == 0
+    assert methods.read_text() == ours and one(studied[1] / "logs/edited", "CITATION.md").read_text() == "polished"
+
+
+def test_deleting_the_logs_or_the_work_folder_loses_nothing(m2gi, studied):
+    assert m2gi(*studied, "group", "--steps", "average") == 0
+    before = digests(studied[1])
+    time.sleep(0.02)  # a tick of the file system's clock
+    for folder in ("logs", ".work"):
+        shutil.rmtree(studied[1] / folder)
+    assert m2gi(*studied, "participant", "--n-nulls", 0) == m2gi(*studied, "group", "--steps", "average") == 0
+    assert digests(studied[1]) == before
+
+
+def test_a_cut_table_of_a_subject_stops_the_group_level_until_it_is_renewed(m2gi, studied, capsys):
+    file = one(studied[1] / "sub-09", "*_metrics.tsv")
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:10]))
+    assert m2gi(*studied, "group", "--steps", "compare") == 65
+    assert f"{file} is damaged" in capsys.readouterr().err
+    assert m2gi(*studied, "participant", "--n-nulls", 0) == m2gi(*studied, "group", "--steps", "compare") == 0
+
+
+def test_ids_that_lost_their_zeros_are_refused_and_motion_survives_a_stray_cell(m2gi, studied, capsys):
+    people, rows = studied[0] / "participants.tsv", ["a;0,1", "a;0,2", "a;-", "b;0,3", "b;0,1", "b;0,2"]
+    people.write_text("id;group;mean_fd\n" + "".join(f"{number};{row}\n" for number, row in enumerate(rows, 7)))
+    assert m2gi(*studied, "group", "--steps", "average") == 65
+    assert "it has sub-7, sub-8, sub-9, and they are sub-07" in capsys.readouterr().err
+    people.write_text("id;group;mean_fd\n" + "".join(f"{number:02};{row}\n" for number, row in enumerate(rows, 7)))
+    assert bids_m2gi.load_cohort(studied[1]).participants["mean_fd"].dropna().tolist() == [0.1, 0.2, 0.3, 0.1, 0.2]
+
+
+def test_a_region_in_another_case_is_the_same_region(m2gi, studied):
+    add_series(studied[0], "09", ["R0", "R1", *REGIONS[2:]])
+    assert m2gi(*studied, "participant", "--n-nulls", 0) == 0
+    cohort = bids_m2gi.load_cohort(studied[1])
+    assert cohort.regions == {"Toy_pearsoncorrelation": REGIONS}

@@ -97,7 +97,7 @@ def test_a_constant_model_wins_centeredness_and_fails_the_evaluation(monkeypatch
 
 def test_deviations_are_calibrated_and_find_an_odd_region():
     template, new = m2gi.fit_template(simulate(80)), simulate(100, seed=1)
-    new.views[FINE][0, 7] = new.views[FINE][0, :, 7] = -new.views[FINE][0, 7] - 0.5
+    new.views[FINE][0, 7] = new.views[FINE][0, :, 7] = (-new.views[FINE][0, 7] - 0.5).clip(-1, 1)
     table = template.deviation(new)
     assert abs(table["deviation"][1:].mean()) < 0.4
     assert 0.7 < table["deviation"][1:].std() < 1.3

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from builders import add_series
 
 import bids_m2gi
 from bids_m2gi.errors import DataError, MissingInputError
@@ -119,3 +120,16 @@ def test_a_collapse_is_said_in_the_log_and_the_report(m2gi, cohort_dir, output_d
     monkeypatch.setattr(PoolingModel, "integrate", lambda *arguments: 1 + 0 * integrate(*arguments))
     assert m2gi(cohort_dir, output_dir, "group", *SMALL, "--cbt-folds", 0) == 0
     assert all("has collapsed" in (output_dir / name).read_text() for name in ("logs/m2gi.log", "group.html"))
+
+
+def test_a_new_subject_with_a_short_scan_is_pointed_out(m2gi, tmp_path, capfd):
+    for number in range(10):
+        add_series(tmp_path / "old", f"{number:02d}")
+    add_series(tmp_path / "new", "long")
+    add_series(tmp_path / "new", "short", values=np.random.default_rng(0).normal(size=(30, 8)))
+    for study, options in (("old", ("--cbt-folds", 0)), ("new", ("--template-from", tmp_path / "old-out"))):
+        assert "less functional data" not in capfd.readouterr().err
+        for level in ("participant", "group"):
+            folders = tmp_path / study, tmp_path / f"{study}-out"
+            assert m2gi(*folders, level, "--n-nulls", 0, "--steps", "template", *options) == 0
+    assert "(a median of 60 volumes), which alone raises their deviations: sub-short (30)." in capfd.readouterr().err

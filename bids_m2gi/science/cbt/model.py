@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bids_m2gi.cohort import Cohort
-from bids_m2gi.errors import DataError
+from bids_m2gi.errors import DataError, listing
 from bids_m2gi.science.cbt.sizes import smallest
 from bids_m2gi.science.cbt.views import Batch, Networks, View, check_views, chunks
 
@@ -139,7 +139,7 @@ class CbtModel(nn.Module):
         """
         shape = (len(self.layers), self.size, self.size)
         if cbts.shape[1:] != shape:
-            raise DataError(f"The CBTs have the shape {cbts.shape}. Give an array of (subjects, *{shape}).")
+            raise DataError(f"The CBTs have the shape {cbts.shape}. Give (subjects, {listing(shape)}), as encode does.")
         sizes = {view.name: len(view.regions) for view in self.views}
         decoded = {name: np.empty((len(cbts), size, size), np.float32) for name, size in sizes.items()}
         for part in chunks(np.arange(len(cbts)), sum(size**2 for size in sizes.values())):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bids_m2gi.cohort import EVERYONE, Cohort
+from bids_m2gi.cohort import EVERYONE, Cohort, as_cohort, misfit
 from bids_m2gi.errors import UsageError, suggest
 from bids_m2gi.science.cbt.centres import Centre, centres
 from bids_m2gi.science.cbt.collapse import collapsed_modalities, variance_kept
@@ -82,8 +83,10 @@ class Template:
 
     def aligned(self, cohort: Cohort) -> Cohort:
         """The cohort with the template's order of regions, in each view where it has the same ones or lacks some."""
-        views, regions = dict(cohort.views), dict(cohort.regions)
+        views, regions = dict(as_cohort(cohort).views), dict(cohort.regions)
         for view, ours in self.regions.items():
+            if view in views and (problem := misfit(view, views[view])):
+                warnings.warn(problem, stacklevel=3)
             theirs = regions.get(view, ours)
             numbered = all(name.isdigit() for name in theirs)  # fewer numbers are another atlas, not missing regions
             if theirs != ours and set(theirs) <= set(ours) and (len(theirs) == len(ours) or not numbered):
@@ -102,7 +105,8 @@ class Template:
 
     def reconstruct(self, cohort: Cohort) -> Cohort:
         """Each subject decoded from its own CBT into all the template's views, also those that it lacks."""
-        return Cohort(cohort.participants.copy(), self.model.decode(self.encode(cohort)), self.regions)
+        decoded = self.model.decode(self.encode(cohort))
+        return Cohort(cohort.participants.copy(), decoded, self.regions)
 
     def deviation(self, cohort: Cohort, rows: np.ndarray | None = None) -> pd.DataFrame:
         """One row a subject: z-scores of the distance from the reference template, against the reference group's own.
@@ -110,8 +114,9 @@ class Template:
         The columns are `participant_id`, `group`, `deviation` (overall), each `<view>` and each `<view>:<region>`.
         A training subject is recognised by its networks, and its distance is corrected for its pull on the template.
         """
+        cohort = self.aligned(cohort)
         rows = np.arange(len(cohort)) if rows is None else rows
-        distances = log_distances(self.model, self.decoded[self.reference], self.optimism, self.aligned(cohort), rows)
+        distances = log_distances(self.model, self.decoded[self.reference], self.optimism, cohort, rows)
         people = cohort.participants.iloc[rows].filter(["participant_id", "group"]).reset_index(drop=True)
         return pd.concat([people, self.norms.table(self.model, distances)], axis=1)
 

@@ -66,7 +66,7 @@ def fact(found: Findings) -> Fact:
         return Fact(question, "None", best["reason"], section="atlases")
     detail = f"{best['atlas']} beats random and coordinates-only parcels on held-out subjects."
     if best["k"] == max(learnt["requested_k"]):
-        detail += " It has the largest k that was tried."
+        detail += " It has the largest k that was asked for."
     return Fact(question, f"k = {best['k']}, {METHODS[best['method']]}", detail, "good", "atlases")
 
 

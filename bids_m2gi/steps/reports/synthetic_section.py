@@ -46,7 +46,7 @@ def fact(found: Findings) -> Fact:
     if verdicts.empty or verdicts["value"].isna().any():
         own = scores[(scores["source"] == "synthetic") & scores["metric"].isin(_SCORES)]
         causes = own["note"][own["value"].isna()].dropna()
-        detail = f"A check could not be made. {sentence(causes.iloc[0], capital=True) if len(causes) else ''}"
+        detail = f"A check could not be made. {sentence(causes.iloc[-1], capital=True) if len(causes) else ''}"
         return Fact(question, "No verdict", detail, section="synthetic")
     detail = "Valid, as varied as real ones, new, and hard to tell from held-out subjects, in every view."
     return Fact(question, "Passed their checks", detail, "good", "synthetic")

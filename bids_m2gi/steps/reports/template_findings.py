@@ -81,7 +81,8 @@ def deviations(found: Findings, views: list[str]) -> Iterator[Block]:
     sidecar = found.sidecar("deviation")
     reading = (
         f"Each dot is a subject's distance from the template of {sidecar['ReferenceGroup']}, as a z-score among that "
-        f"cohort ({sidecar['Scored']}); lines are quartiles. Motion and site raise it too. It is not a diagnosis."
+        f"cohort ({sidecar['Scored']}); lines are quartiles. Motion, site and a short scan raise it too. "
+        "It is not a diagnosis."
     )
     yield Heading("Each subject's deviation")
     yield found.figure("desc-deviation", strips(shown, 2 if len(shown) in (1, 2, 4) else 3), "Deviations", reading)

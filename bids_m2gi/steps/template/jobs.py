@@ -1,13 +1,15 @@
 """The template step's jobs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from bids_m2gi.cohort import EVERYONE, Cohort
-from bids_m2gi.errors import DataError, listing
+from bids_m2gi.dataset.study import open_study
+from bids_m2gi.errors import DataError, MissingInputError, listing
 from bids_m2gi.job import Run
 from bids_m2gi.resources import thread_limit
 from bids_m2gi.science.cbt.evaluation import evaluate, summarise
@@ -17,9 +19,15 @@ from bids_m2gi.science.cbt.validation import cross_validate, make_folds
 from bids_m2gi.science.cbt.views import check_views
 from bids_m2gi.steps.template import columns, wording
 from bids_m2gi.steps.template.groups import write_differences
+from bids_m2gi.steps.template.lengths import warn_of_short_scans
 from bids_m2gi.steps.template.outputs import write_deviation, write_subjects, write_table, write_templates
 from bids_m2gi.steps.template.running import fitting
 from bids_m2gi.steps.template.stored import read_template
+
+STORED = (
+    "The template was trained on another study: the cohorts' templates, their differences and the training curves are "
+    "that study's. The scores and the deviations are these subjects'."
+)
 
 
 def _recipe(run: Run, model: str, sampling: str = "kmeans") -> Recipe:
@@ -65,6 +73,7 @@ def train(
         write_templates(run.out, template)
         write_subjects(run.out, template, cohort)
         write_deviation(run.out, template, deviation, "out of fold" if splits else "in sample, corrected for optimism")
+        warn_of_short_scans(run, run.study, template.reference)
         _write_scores(run, template, scores)
         for note in [*notes, *wording.notes(template, views, reference, deviation, bool(splits))]:
             run.note(note)
@@ -106,7 +115,9 @@ def apply(run: Run, source: Path, description: Path, views: list[str], notes: Se
         write_subjects(run.out, template, cohort)
         write_deviation(run.out, template, template.deviation(cohort), "by a stored template")
         _write_scores(run, template, summarise([evaluate(template, cohort, np.arange(len(cohort)))], template))
-    for note in notes:
+    with suppress(MissingInputError):  # the model may have come without its study
+        warn_of_short_scans(run, open_study(source), template.reference)
+    for note in [STORED, *notes]:
         run.note(note)
     run.methods(
         f"A stored connectional brain template (model '{template.model.name}'; after Cinar et al., 2022) was applied "
