@@ -66,6 +66,8 @@ class Correlations(Form):
         errors = from_edges(np.square(np.spacing(edges(matrix).astype(self.precision)), dtype=float) / 12, self.size)
         near = np.abs(spectrum) < 4 * np.sqrt(self.size * errors.mean())
         if near.sum() > 1:
+            low, middle, high = np.percentile(spectrum[near], [25, 50, 75])
+            near &= np.abs(spectrum - middle) <= 1.5 * (high - low)  # a band-pass leaves true ones just above these
             tail, shares = spectrum[near], np.square(vectors[:, near]).sum(axis=1)
             kept = max(1 - shares @ errors @ shares / (len(tail) * tail.var() + 1e-300), 0)
             spectrum[near] = tail.mean() + np.sqrt(kept) * (tail - tail.mean())
