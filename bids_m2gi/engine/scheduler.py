@@ -38,7 +38,7 @@ for _name in ("workflow", "interface", "utils"):
     logging.getLogger(f"nipype.{_name}").setLevel(logging.CRITICAL)
 
 _INTERRUPTED = threading.Event()
-_WORKER_MB = 400  # what an idle worker holds once it has imported its libraries
+_PROCESS_MB = 650  # what a worker, or this process, holds between jobs once it has imported torch and the rest
 
 
 class _Inputs(DynamicTraitedSpec, BaseInterfaceInputSpec):
@@ -151,7 +151,7 @@ class Scheduler(ExitStack):
         self.place, self.running, self.cpus, self.mem_mb, self.log_file = place, running, cpus, mem_mb, log_file
         self.plugin, self.plugin_args = read_plugin(running.plugin) if running.plugin else ("MultiProc", {})
         self.is_local = self.plugin.endswith(("MultiProc", "Linear"))
-        self.workers = 1 if self.plugin == "Linear" else max(1, min(cpus, mem_mb // (2 * _WORKER_MB)))
+        self.workers = 1 if self.plugin == "Linear" else max(1, min(cpus, mem_mb // _PROCESS_MB - 1))
 
     @cached_property
     def _pool(self) -> ProcessPoolExecutor:
@@ -184,7 +184,11 @@ class Scheduler(ExitStack):
         elif at_once == 1:
             plugin = plugins.LinearPlugin(arguments)
         else:
-            limits = {"n_procs": self.cpus, "memory_gb": (self.mem_mb - _WORKER_MB) / 1024, "raise_insufficient": False}
+            limits = {
+                "n_procs": self.cpus,
+                "memory_gb": (self.mem_mb - _PROCESS_MB) / 1024,
+                "raise_insufficient": False,
+            }
             plugin = _Pool(self._pool, {**arguments, **limits, "n_gpu_procs": 1})
         device = self.place.device
         has_card = getattr(plugin, "n_gpus_visible", 0) > 0 if device == "auto" else device == "cuda"
@@ -195,7 +199,7 @@ class Scheduler(ExitStack):
         alone = job.greedy or (job.gpu and has_card)
         share = self.cpus if alone else self.cpus // at_once
         threads = min(share, self.running.omp_nthreads or share) if job.threaded else 1
-        idle_mb = _WORKER_MB * len(multiprocessing.active_children())
+        idle_mb = _PROCESS_MB * len(multiprocessing.active_children())
         mem_mb = max(job.mem_mb, (self.mem_mb - idle_mb) // (1 if job.greedy else at_once))
         reserved_mb = self.mem_mb if job.greedy else job.mem_mb
         call = _Call(partial(execute, job, self.place, threads, mem_mb), len(job.after), job.gpu and has_card)

@@ -49,7 +49,7 @@ def _scoring(config: Config, study: Study, description: dict[str, Any], refit: b
     protocol = "stored" if not refit else "one" if model == "paper" else "both"
     weights = model if refit and config.running.device != "cuda" else "pooling"
     need = int(stored_mb + COPIES * cohort_mb(sizes, scored) + fit_mb(weights, sizes, scored // 2))
-    job = Job("", "augment.scores.score", mem_mb=need, threaded=protocol == "one", gpu=protocol == "one")
+    job = Job("", "augment.halves.score", mem_mb=need, threaded=protocol == "one", gpu=protocol == "one")
     parts = [
         replace(job, name=f"group/augment/half-{number}", arguments={"views": views, "most": scored, "half": half})
         for number, half in enumerate(HALVES[protocol], 1)

@@ -1,19 +1,12 @@
 """Writes `augmentation_scores.tsv`, and warns of synthetic networks that do not pass for real ones."""
 
-from dataclasses import replace
-
-import numpy as np
 import pandas as pd
 
-from bids_m2gi.cohort import Cohort
 from bids_m2gi.dataset.naming import group_file
 from bids_m2gi.dataset.template_file import ARRAYS
 from bids_m2gi.job import Run
-from bids_m2gi.science.augment.evaluation import Score, score_half, score_stored, tabulate
+from bids_m2gi.science.augment.evaluation import Score, tabulate
 from bids_m2gi.science.augment.scores import TARGETS
-from bids_m2gi.science.cbt.template import train_template
-from bids_m2gi.science.ordering import shuffled
-from bids_m2gi.steps.template.stored import read_template
 
 SEEDED = "group/augment/scores"
 """The jobs share one seed, and so their subjects and their halves."""
@@ -53,17 +46,6 @@ PROTOCOLS = {
 }
 
 
-def _subjects(run: Run, views: list[str], most: int, seed: int) -> Cohort:
-    """At most `most` of the subjects who have any of these views, in the groups' proportions."""
-    study = run.study
-    holders = {subject for view in views for subject in study.networks[view]}
-    everyone = Cohort(study.participants, {}).subset(study.participants["participant_id"].isin(holders))
-    chosen = everyone.subset(np.sort(shuffled(everyone, np.random.default_rng(seed))[:most]))
-    run.used(sorted(holders), "not among those scored")
-    run.used(chosen.participants["participant_id"])
-    return study.load(views, chosen.participants["participant_id"])
-
-
 def _report(run: Run, table: pd.DataFrame) -> None:
     verdicts = table[(table["source"] == "synthetic") & (table["metric"] == "passed")]
     failed = verdicts[verdicts["value"] == 0]
@@ -75,19 +57,6 @@ def _report(run: Run, table: pd.DataFrame) -> None:
         )
     elif verdicts["value"].isna().any():
         run.note("The synthetic networks have no verdict yet: some scores are n/a in group/augmentation_scores.tsv.")
-
-
-def score(run: Run, views: list[str], most: int, half: int | None) -> None:
-    """Score the template's way of generating, refitted to one half of the subjects; or else the stored generator."""
-    template = read_template(run.study.root)
-    seed = run.seed_for(SEEDED)
-    cohort, slow = _subjects(run, views, most, seed), template.model.name == "paper"
-    if half is None:
-        found = score_stored(template.aligned(cohort), template, seed)
-    else:
-        recipe = replace(template.recipe, device=run.device if slow else "cpu")
-        found = score_half(cohort, lambda training: train_template(training, recipe), half, seed, slow)
-    run.hand_on(pd.DataFrame(found).assign(subjects=len(cohort)))
 
 
 def write(run: Run, parts: list[str], protocol: str, model: str) -> None:
