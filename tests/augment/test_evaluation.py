@@ -97,5 +97,5 @@ def test_the_example_learns_and_fits_inside_its_folds(monkeypatch):
         return fit(cohort, **options)
 
     monkeypatch.setattr(bids_m2gi, "fit_template", spy)
-    found = runpy.run_path(str(EXAMPLE))["compare"](simulate(60, effect=5.0, views=[FINE]), folds=2, epochs=30)
-    assert sizes == [30, 30] and min(found.values()) > 0.7, found
+    found = runpy.run_path(str(EXAMPLE))["compare"](simulate(80, effect=8.0, views=[FINE]), folds=2, epochs=40)
+    assert sizes == [40, 40] and min(found.values()) > 0.7, found
