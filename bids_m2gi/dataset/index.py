@@ -129,8 +129,6 @@ def _layout(dataset: Path, files: list[Path], sidecars: list[Path]) -> BIDSLayou
         for sidecar in sidecars:
             read_json(sidecar)  # says what is wrong, where pybids does not
             if sidecar.read_bytes().startswith(codecs.BOM_UTF8):
-                raise DataError(
-                    f"{sidecar} starts with a byte-order mark, which JSON forbids. Save it without."
-                ) from None
+                raise DataError(f"{sidecar} starts with a byte-order mark. Save it as UTF-8 without one.") from None
         cause = " ".join(str(error.__cause__ or error).split())
         raise DataError(f"{error if error.__cause__ else dataset}: {cause.rstrip('.')}. Correct the sidecar.") from None

@@ -4,18 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bids_m2gi.dataset.tables import (
-    Block,
-    Row,
-    counts_up,
-    is_missing,
-    is_number,
-    read_cells,
-    refuse_thousands,
-    tidy,
-    to_numbers,
-    unique_names,
-)
+from bids_m2gi.dataset.cells import Row, counts_up, read_cells
+from bids_m2gi.dataset.tables import Block, is_missing, is_number, refuse_thousands, tidy, to_numbers, unique_names
 from bids_m2gi.errors import DataError
 
 MAX_REGIONS = 2500

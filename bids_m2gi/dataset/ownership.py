@@ -31,7 +31,10 @@ class Owner:
         """Refuse a file that m2gi did not write, and keep a copy of one that has been changed since it did."""
         sizes, status = self._own if file in self._own else self._others, path.stat()
         if file not in sizes and not self._predates_records(path):
-            raise WriteError(f"{path} is in the way: m2gi did not write it, and will not replace it. Move it.")
+            raise WriteError(
+                f"{path} is in the way: m2gi has no record of writing it, and will not replace it. Move it away. "
+                "If it is m2gi's, and some records were lost, delete all of logs/jobs."
+            )
         if sizes.get(file) not in (None, status.st_size):
             copy = EDITED / str(int(status.st_mtime)) / file
             (self.records.root / copy).parent.mkdir(parents=True, exist_ok=True)

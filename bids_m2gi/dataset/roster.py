@@ -53,8 +53,9 @@ def draw_up(
     people = _people(root, list(indexes), table, group_column)
     motion = pd.Series([_mean_fd(index, task) for index in indexes.values()])
     if "mean_fd" in people:
-        motion = motion.fillna(pd.to_numeric(people["mean_fd"].astype(str).str.replace(",", "."), errors="coerce"))
-    if motion.notna().any() or "mean_fd" in people:
+        stated = pd.to_numeric(people["mean_fd"].astype(str).str.replace(",", "."), errors="coerce")
+        people["mean_fd"] = motion.fillna(stated)
+    elif motion.notna().any():
         people["mean_fd"] = motion
     synthetic = _common({subject: {"synthetic": index.synthetic} for subject, index in indexes.items()})["synthetic"]
     settings = _common({subject: index.settings for subject, index in indexes.items()})
