@@ -29,11 +29,12 @@ from bids_m2gi.job import Run, Workplace
 
 source, out, name = sys.argv[1:]
 for _ in range(2):
-    run, start = Run(Workplace(Path(out), Path(out), {"input": Path(source)}), Record("benchmark")), time.perf_counter()
+    run = Run(Workplace(Path(out), Path(out), {"input": Path(source)}), Record(f"{name}/report"))
+    start = time.perf_counter()
     page = import_module(f"bids_m2gi.steps.reports.{'group' if name == 'group' else 'subject'}_page")
     page.write(run) if name == "group" else page.write(run, name)
     print(time.perf_counter() - start)
-Path(out, "logs/jobs/benchmark.begun").unlink()
+Path(out, f"logs/jobs/{name}/report.begun").unlink()
 """
 
 
